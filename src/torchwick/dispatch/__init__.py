@@ -1,0 +1,1 @@
+"""The layers that an op passes through on its way from PyTorch's dispatcher into a graph."""

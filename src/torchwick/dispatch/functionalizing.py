@@ -1,0 +1,143 @@
+"""The layer that removes writes: below it, every tensor keeps the value that it was made with.
+
+Tensors that share memory share a `_Cell`, which holds the present contents as one tensor. A write replaces that tensor,
+and any view that is read afterwards is taken again from it. A view's type says exactly which elements it covers, so
+one op (`window`) takes every kind of view, one op (`overwrite`) writes through it, and no view needs an inverse.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from torchwick.dispatch import schema
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.faking import infer_call
+from torchwick.dispatch.layers import Args, Kwargs, Layer
+from torchwick.errors import Unsupported
+from torchwick.ir.graph import leaves, map_leaves
+from torchwick.ir.types import TensorType
+from torchwick.ops import own
+from torchwick.ops.table import PRIMITIVES, Kind, aten
+
+
+@dataclass(eq=False)
+class _Cell:
+    original: FakeTensor
+    contents: FakeTensor
+    reinterpreted: bool = False  # some view of it is no plain window: another dtype, say
+    counts_writes: bool = False  # some write must show in autograd's version counter
+
+
+@dataclass
+class _Alias:
+    tensor: FakeTensor
+    cell: _Cell
+    value: FakeTensor  # the tensor's elements, as of when the cell held `taken_from`
+    taken_from: FakeTensor
+    through_data: bool = False
+
+
+class Functionalizing:
+    def __init__(self, below: Layer) -> None:
+        self.below = below
+        self._aliases: dict[int, _Alias] = {}
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        if schema.behaviour(op).changes_metadata:
+            op = schema.functional_twin(op)
+            if op is None:
+                raise Unsupported("a change of metadata has no functional form")
+        present = map_leaves(FakeTensor, self._present, (args, kwargs))
+        targets = schema.written_arguments(op, args, kwargs)
+        if targets:
+            return self._handle_write(op, args, kwargs, present, targets)
+        result = self.below.handle(op, *present)
+        if schema.behaviour(op).is_view:
+            parent = self._alias(args[0])
+            parent.cell.reinterpreted |= not infer_call(op, *present).covered
+            hidden = parent.through_data or op is own.data
+            for view in leaves(FakeTensor, result):
+                self._aliases[id(view)] = _Alias(view, parent.cell, view, parent.cell.contents, hidden)
+        return result
+
+    def result(self, tensor: FakeTensor) -> FakeTensor:
+        """What to return for `tensor`. A view of the caller's memory must stay one, whatever was written to it."""
+        cell = self._alias(tensor).cell
+        if cell.original.memory.belongs_to_caller and cell.contents is not cell.original:
+            return self._window(cell.original, tensor.tensor_type)
+        return self._present(tensor)
+
+    def write_back(self) -> None:
+        """Ends the graph with the only writes that it keeps: one `copy_` into each input that changed."""
+        for cell in dict.fromkeys(alias.cell for alias in self._aliases.values()):
+            if cell.contents is cell.original:
+                continue
+            if cell.reinterpreted:
+                raise Unsupported("memory is written while it is also seen as another dtype or layout")
+            if cell.original.memory.belongs_to_caller:
+                target = cell.original if cell.counts_writes else self.below.handle(own.data, (cell.original,), {})
+                self.below.handle(aten.copy_.default, (target, cell.contents), {})
+
+    def _alias(self, tensor: FakeTensor) -> _Alias:
+        if id(tensor) not in self._aliases:
+            self._aliases[id(tensor)] = _Alias(tensor, _Cell(tensor, tensor), tensor, tensor)
+        return self._aliases[id(tensor)]
+
+    def _present(self, tensor: FakeTensor) -> FakeTensor:
+        alias = self._alias(tensor)
+        if alias.taken_from is not alias.cell.contents:
+            if alias.cell.reinterpreted:
+                raise Unsupported("memory is written while it is also seen as another dtype or layout")
+            alias.value, alias.taken_from = self._window(alias.cell.contents, tensor.tensor_type), alias.cell.contents
+        return alias.value
+
+    def _window(self, whole: FakeTensor, type: TensorType) -> FakeTensor:
+        if whole.tensor_type == type:
+            return whole
+        window: FakeTensor = self.below.handle(own.window, (whole, type.shape, type.strides, type.offset), {})
+        return window
+
+    def _handle_write(self, op: Any, args: Args, kwargs: Kwargs, present: Any, targets: list[FakeTensor]) -> Any:
+        twin = schema.functional_twin(op)
+        self._require_no_hazard(twin, targets, list(leaves(FakeTensor, (args, kwargs))))
+        if twin is not None and infer_call(op, *present).covered:
+            source = present[0][1] if twin is aten.copy.default else self.below.handle(twin, *present)
+            self._write(args[0], source, is_fresh=twin is not aten.copy.default)
+            return args[0]
+        result, copies = self.below.handle(schema.on_copies(op), *present)
+        for target, copy in zip(targets, copies):
+            self._write(target, copy, is_fresh=True)
+        return schema.with_written_results(op, args, kwargs, result)
+
+    def _require_no_hazard(self, twin: Any, targets: list[FakeTensor], operands: list[FakeTensor]) -> None:
+        """Eager's result, or its error, depends on its loop order when an op reads what it is writing."""
+        in_step = twin in PRIMITIVES and PRIMITIVES[twin].kind is Kind.POINTWISE
+        for target in targets:
+            others = [operand for operand in operands if self._alias(operand).cell is self._alias(target).cell]
+            types = [operand.tensor_type for operand in others]
+            types.remove(target.tensor_type)
+            if any(_intersect(target.tensor_type, t) and not (in_step and t == target.tensor_type) for t in types):
+                raise Unsupported("an op writes to memory that it also reads")
+
+    def _write(self, target: FakeTensor, source: FakeTensor, is_fresh: bool) -> None:
+        alias = self._alias(target)
+        cell, type, whole = alias.cell, target.tensor_type, alias.cell.original.tensor_type
+        if whole.may_overlap or type.may_overlap or whole.offset or whole.conj or whole.neg:
+            raise Unsupported("a write goes to a tensor whose elements share memory")
+        cell.counts_writes |= not alias.through_data
+        if whole.is_dense and type.numel == whole.numel and not type.offset:
+            if not is_fresh or source.tensor_type != type:
+                source = self.below.handle(aten.copy.default, (self._present(target), source), {})
+            cell.contents = self._window(source, whole)
+        else:
+            source = self.below.handle(aten.expand.default, (source, type.shape), {})
+            cell.contents = self.below.handle(own.overwrite, (cell.contents, source, type.strides, type.offset), {})
+
+
+def _intersect(first: TensorType, second: TensorType) -> bool:
+    memory = numpy.empty(max(first.offset + first.span, second.offset + second.span), numpy.uint8)
+    views = [numpy.lib.stride_tricks.as_strided(memory[t.offset :], t.shape, t.strides) for t in (first, second)]
+    return bool(numpy.shares_memory(*views))

@@ -1,0 +1,127 @@
+"""What an op's schema says about aliasing and effects. It drives every layer's one generic handler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchwick import torch_private
+from torchwick.ops.own import OwnOp, exact_copy
+from torchwick.ops.table import PRIMITIVES, Kind, aten
+
+Slot = tuple[int, str]  # an argument's position and name
+
+# Aliasing and writes that the schemas leave out.
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_RUNNING_STATISTICS: tuple[Slot, ...] = ((3, "running_mean"), (4, "running_var"))
+_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    is_view: bool = False  # its results share the memory of its first argument
+    writes: tuple[Slot, ...] = ()
+    returns: tuple[Slot | None, ...] = ()  # for each result, the written argument that it is
+    changes_metadata: bool = False  # like `t_`
+    is_random: bool = False
+    reads_values: bool = False  # the data decides its result's shape, or it returns a Python value
+    is_composite: bool = False
+
+
+@functools.cache
+def behaviour(op: Any) -> Behaviour:
+    if isinstance(op, OnCopies):
+        return Behaviour(is_random=behaviour(op.op).is_random)
+    if isinstance(op, OwnOp):
+        return Behaviour(is_view=op in PRIMITIVES and PRIMITIVES[op].kind is Kind.VIEW)
+    schema = torch_private.schema(op)
+    written = [
+        (frozenset(argument.alias_info.before_set), (position, argument.name))
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    aliases = [result.alias_info for result in schema.returns]
+    value_tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    return Behaviour(
+        is_view=op in _UNDECLARED_VIEWS or any(alias and not alias.is_write for alias in aliases),
+        writes=tuple(slot for _, slot in written),
+        returns=tuple(dict(written).get(frozenset(a.before_set)) if a and a.is_write else None for a in aliases),
+        changes_metadata=torch.Tag.inplace_view in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        reads_values=not value_tags.isdisjoint(op.tags),
+        is_composite=torch_private.is_composite(op),
+    )
+
+
+def argument(slot: Slot, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[slot[0]] if slot[0] < len(args) else kwargs.get(slot[1])
+
+
+def written_slots(op: Any, args: tuple[Any, ...]) -> tuple[Slot, ...]:
+    if not isinstance(op, OwnOp) and op.name() in _BATCH_NORMS and args[5]:
+        return _RUNNING_STATISTICS
+    return behaviour(op).writes
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors whose data or metadata a call changes."""
+    found = []
+    for slot in written_slots(op, args):
+        target = argument(slot, args, kwargs)
+        found += target if isinstance(target, list | tuple) else [] if target is None else [target]
+    return found
+
+
+def with_written_results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    """`result`, in which whatever the op returns of its own arguments is taken from these arguments."""
+    returns = behaviour(op).returns
+    if not any(returns):
+        return result
+    parts = [result] if len(returns) == 1 else result
+    parts = [part if slot is None else argument(slot, args, kwargs) for part, slot in zip(parts, returns)]
+    return parts[0] if len(returns) == 1 else tuple(parts)
+
+
+@functools.cache
+def functional_twin(op: Any) -> Any:
+    """For `add_`, the overload of `add` with the same arguments; None when there is none."""
+    if isinstance(op, OwnOp) or op.namespace != "aten" or behaviour(op).writes != ((0, "self"),):
+        return None
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in torch_private.schema(overload).arguments]
+
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((twin for twin in overloads if signature(twin) == signature(op) and not behaviour(twin).writes), None)
+
+
+class OnCopies(OwnOp):
+    """The functional form of any op that writes: it writes to copies, and returns its result along with them."""
+
+    def __init__(self, op: Any) -> None:
+        super().__init__(self._run, str(op))
+        self.op = op
+
+    def _run(self, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
+        arguments = list(args)
+        for slot in written_slots(self.op, args):
+            target = argument(slot, args, kwargs)
+            copy = [*map(exact_copy, target)] if isinstance(target, list) else _copy_of_optional(target)
+            if slot[0] < len(args):
+                arguments[slot[0]] = copy
+            else:
+                kwargs[slot[1]] = copy
+        result = self.op(*arguments, **kwargs)
+        return with_written_results(self.op, (), {}, result), written_arguments(self.op, tuple(arguments), kwargs)
+
+
+def _copy_of_optional(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else exact_copy(tensor)
+
+
+on_copies: Callable[[Any], OnCopies] = functools.cache(OnCopies)

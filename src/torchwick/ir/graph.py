@@ -1,0 +1,94 @@
+"""The graph: typed values, each defined once, and nodes in program order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from torchwick.errors import Location
+from torchwick.ir.types import TensorType
+
+Leaf = TypeVar("Leaf")
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    type: TensorType
+    name: str = ""
+    node: Node | None = field(default=None, repr=False)  # None for inputs and constants
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call of an ATen op or of one of our own. Arguments and result are values, plain data, or lists of them."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    grad_enabled: bool = False
+    location: Location | None = None
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.node = self
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(leaves(Value, (self.args, self.kwargs)))
+
+    @property
+    def outputs(self) -> list[Value]:
+        return list(leaves(Value, self.result))
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def with_nodes(self, nodes: list[Node]) -> Graph:
+        return Graph(self.inputs, self.constants, nodes, self.outputs)
+
+    def values(self) -> Iterator[Value]:
+        yield from self.inputs
+        yield from self.constants
+        for node in self.nodes:
+            yield from node.outputs
+
+
+def leaves(kind: type[Leaf], tree: Any) -> Iterator[Leaf]:
+    """The objects of one kind in nested arguments."""
+    if isinstance(tree, kind):
+        yield tree
+    elif type(tree) in (tuple, list, dict):
+        for branch in tree.values() if type(tree) is dict else tree:
+            if isinstance(branch, kind):
+                yield branch
+            elif type(branch) is not int:
+                yield from leaves(kind, branch)
+
+
+def map_leaves(kind: type[Leaf], change: Callable[[Leaf], Any], tree: Any) -> Any:
+    """A copy of nested arguments in which each object of one kind is replaced."""
+    container = type(tree)
+    if container is tuple or container is list:
+        return container([branch if type(branch) is int else map_leaves(kind, change, branch) for branch in tree])
+    if container is dict:
+        return {key: map_leaves(kind, change, branch) for key, branch in tree.items()}
+    return change(tree) if isinstance(tree, kind) else tree
+
+
+def freeze(tree: Any) -> Any:
+    """A hashable key for nested arguments that tells apart 1, True and 1.0, and 0.0 and -0.0."""
+    container = type(tree)
+    if container is tuple or container is list:
+        return tuple([branch if type(branch) is int else freeze(branch) for branch in tree])
+    if container is dict:
+        return tuple([(key, freeze(branch)) for key, branch in tree.items()])
+    return (container, repr(tree)) if container in (bool, float, complex) else tree

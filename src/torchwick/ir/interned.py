@@ -1,0 +1,19 @@
+"""Hash-consing: equal expressions are one object, so comparing and memoising them costs a pointer."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+_live: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+class Interned(type):
+    """Calling a class of this metaclass twice with equal arguments gives the same instance."""
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        instance = _live.get(key)
+        if instance is None:
+            instance = _live[key] = super().__call__(*fields)
+        return instance

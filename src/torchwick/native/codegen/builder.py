@@ -1,0 +1,163 @@
+"""Writes one LLVM function as text: SSA names, counted loops, and code placed in any enclosing loop."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Integer = str | int  # an i64: a register or a literal
+
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+
+
+@dataclass(frozen=True)
+class Function:
+    """A finished function. Its name is a hash of its text, so equal functions are compiled once."""
+
+    name: str
+    text: str = field(compare=False)
+    declarations: frozenset[str] = field(compare=False)
+    callees: tuple[Function, ...] = field(compare=False)
+    declaration: str = field(compare=False)
+
+
+@dataclass(eq=False)
+class Block:
+    """The body of a loop or of the function. A loop joins its parent only when it ends, so until then code can still
+    be added to the parent, in front of it."""
+
+    depth: int
+    lines: list[str] = field(default_factory=list)
+    memo: dict[Any, str] = field(default_factory=dict)
+
+
+@dataclass
+class Loop:
+    counter: str
+    carried: list[str]  # the values at the start of a pass; set them to the values at its end
+    block: Block
+
+
+def vector(element: str, lanes: int) -> str:
+    """Zero lanes mean a scalar."""
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def uniform(element: str, literal: str | int, lanes: int) -> str:
+    return f"splat ({element} {literal})" if lanes else str(literal)
+
+
+def lane_list(positions: Sequence[int]) -> str:
+    return f"<{len(positions)} x i32> <{', '.join(f'i32 {position}' for position in positions)}>"
+
+
+class Builder:
+    def __init__(self, parameters: Sequence[str], returns: str = "void") -> None:
+        """Each parameter is a type and a name, as in "ptr %a"."""
+        self._parameters, self._returns = parameters, returns
+        self.entry = self.block = Block(0)
+        self._count = 0
+        self._allocations: list[str] = []
+        self._declarations: set[str] = set()
+        self._callees: dict[Function, None] = {}
+
+    def finish(self, kind: str, result: str = "") -> Function:
+        body = "\n".join([*self._allocations, *self.entry.lines, f"ret {self._returns} {result}"])
+        rest = f"({', '.join(self._parameters)}) {_ATTRIBUTES} {{\n{body}\n}}"
+        name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:24]}"
+        declaration = f"declare {self._returns} @{name}({', '.join(self._parameters)})"
+        text = f"define {self._returns} @{name}{rest}"
+        return Function(name, text, frozenset(self._declarations), tuple(self._callees), declaration)
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"%v{self._count}"
+
+    def emit(self, instruction: str) -> str:
+        name = self._fresh()
+        self.block.lines.append(f"{name} = {instruction}")
+        return name
+
+    def do(self, instruction: str) -> None:
+        self.block.lines.append(instruction)
+
+    def stack(self, size: int) -> str:
+        name = self._fresh()
+        self._allocations.append(f"{name} = alloca [{size} x i8], align 64")
+        return name
+
+    def call(self, returns: str, name: str, *arguments: tuple[str, Integer]) -> str:
+        """Calls an intrinsic or a C function with (type, value) pairs."""
+        self._declarations.add(f"declare {returns} @{name}({', '.join(type for type, _ in arguments)})")
+        text = f"call {returns} @{name}({', '.join(f'{type} {value}' for type, value in arguments)})"
+        if returns != "void":
+            return self.emit(text)
+        self.do(text)
+        return ""
+
+    def refer(self, function: Function) -> str:
+        self._callees[function] = None
+        return f"@{function.name}"
+
+    def splat(self, element: str, value: str, lanes: int) -> str:
+        type = vector(element, lanes)
+        first = self.emit(f"insertelement {type} poison, {element} {value}, i32 0")
+        return self.emit(f"shufflevector {type} {first}, {type} poison, {vector('i32', lanes)} zeroinitializer")
+
+    def offset(self, element: str, pointer: str, count: Integer) -> str:
+        return pointer if count == 0 else self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}")
+
+    def integer(self, op: str, left: Integer, right: Integer) -> Integer:
+        """add, sub, mul, sdiv or srem, or min or max."""
+        if (right == 0 and op in ("add", "sub")) or (right == 1 and op in ("mul", "sdiv")):
+            return left
+        if op in ("min", "max"):
+            return self.call("i64", f"llvm.s{op}.i64", ("i64", left), ("i64", right))
+        return self.emit(f"{op} i64 {left}, {right}")
+
+    def divide_up(self, count: Integer, step: Integer) -> Integer:
+        return self.integer("sdiv", self.integer("sub", self.integer("add", count, step), 1), step)
+
+    def share(self, total: int) -> tuple[Integer, Integer]:
+        """This thread's part of `range(total)`, in a function with the parameters %thread and %threads."""
+        start = self.integer("mul", "%thread", total)
+        stop = self.integer("add", start, total)
+        return self.integer("sdiv", start, "%threads"), self.integer("sdiv", stop, "%threads")
+
+    @contextlib.contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    @contextlib.contextmanager
+    def loop(self, start: Integer, stop: Integer, step: int = 1, carried: Sequence[tuple[str, str]] = ()) -> Iterator[Loop]:
+        """`carried` has (type, first value) pairs. A loop that carries values must make at least one pass."""
+        counter, names = self._fresh(), [self._fresh() for _ in carried]
+        loop = Loop(counter, list(names), Block(self.block.depth + 1))
+        with self.inside(loop.block):
+            yield loop
+        label = counter[1:]
+        if carried or (isinstance(start, int) and isinstance(stop, int) and start < stop):
+            self.do(f"br label %{label}.enter")
+        else:
+            self.do(f"br i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{label}.enter, label %{label}.exit")
+        self.do(f"{label}.enter:\nbr label %{label}.body\n{label}.body:")
+        phis = [(counter, ("i64", start), f"{counter}.next"), *zip(names, carried, loop.carried)]
+        for name, (type, first), following in phis:
+            self.do(f"{name} = phi {type} [{first}, %{label}.enter], [{following}, %{label}.end]")
+        self.block.lines += loop.block.lines
+        self.do(f"br label %{label}.end\n{label}.end:\n{counter}.next = add nsw i64 {counter}, {step}")
+        again = self.emit(f"icmp slt i64 {counter}.next, {stop}")
+        self.do(f"br i1 {again}, label %{label}.body, label %{label}.exit\n{label}.exit:")
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        label, body = self._fresh()[1:], Block(self.block.depth + 1)
+        with self.inside(body):
+            yield
+        self.do(f"br i1 {condition}, label %{label}.then, label %{label}.done\n{label}.then:")
+        self.block.lines += [*body.lines, f"br label %{label}.done\n{label}.done:"]

@@ -1,0 +1,300 @@
+"""Evaluates expressions inside loops.
+
+An expression is emitted in the outermost loop that binds all its variables, and only once. That one rule is all the
+code motion there is, and it is what runs a norm's reductions once per row. An expression is a vector exactly when one
+of its variables belongs to a vectorised loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchwick.ir.index import Atom, Computed, Index, Quotient, Var, volume
+from torchwick.ir.scalar import TRUE, Scalar, identity, load
+from torchwick.native.codegen import costs
+from torchwick.native.codegen.builder import Block, Builder, Integer, Loop, lane_list, uniform, vector
+from torchwick.native.codegen.instructions import Instructions, literal, mangle, memory_type, register_type
+from torchwick.native.schedule.memory import aligned
+from torchwick.native.target import Target
+
+_LONGEST_FLOAT32_SUM = 2048  # beyond this many terms per lane, rounding would grow visibly past eager's
+_SHORT_BODY = 12  # a reduction this small waits on its accumulator, unless it has several
+
+
+@dataclass(frozen=True)
+class _Binding:
+    value: Integer  # that of the first lane
+    block: Block
+    lanes: int = 0
+    mask: str | None = None  # the lanes that are in range; None when all are
+
+
+class Emitter:
+    def __init__(self, slots: int, target: Target) -> None:
+        names = [f"%p{slot}" for slot in range(slots)]
+        self.builder = Builder(["i64 %thread", "i64 %threads", "ptr %scratch", *(f"ptr {name}" for name in names)])
+        self.target = target
+        self.scratch_bytes = 0
+        self.stops: dict[Var, Integer] = {}  # reductions over these variables end early
+        self._pointers: dict[Hashable, str] = dict(enumerate(names))
+        self._bindings: dict[Var, _Binding] = {}
+
+    # Loops and buffers
+
+    def scratch(self, count: int, dtype: torch.dtype) -> str:
+        """Memory of this thread's own. Use the result as a pointer, or as the source of a load."""
+        with self.builder.inside(self.builder.entry):
+            pointer = self.builder.offset("i8", "%scratch", self.scratch_bytes)
+        self.scratch_bytes += aligned(count * dtype.itemsize)
+        self._pointers[pointer] = pointer
+        return pointer
+
+    def bind(self, var: Var, value: Integer) -> None:
+        self._bindings[var] = _Binding(value, self.builder.block)
+
+    @contextlib.contextmanager
+    def loop(
+        self, var: Var, start: Integer, stop: Integer, lanes: int = 0, carried: Sequence[tuple[str, str]] = ()
+    ) -> Iterator[Loop]:
+        """A vectorised loop must start at a multiple of `lanes`, and stop at one or at the variable's extent."""
+        outer, builder = self._bindings.get(var), self.builder
+        with builder.loop(start, stop, lanes or 1, carried) as loop:
+            mask = None
+            if lanes and (var.extent % lanes or var in self.stops):
+                left = builder.emit(f"trunc i64 {builder.integer('min', builder.integer('sub', stop, loop.counter), lanes)} to i32")
+                mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {builder.splat('i32', left, lanes)}")
+            self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask)
+            yield loop
+        if outer is not None:
+            self._bindings[var] = outer
+
+    def lanes_for(self, var: Var, most: int) -> int:
+        return min(most, 1 << (var.extent - 1).bit_length()) if var.extent > 1 else 0
+
+    def _vector_var(self, variables: Iterable[Var]) -> Var | None:
+        return next((var for var in variables if self._bindings[var].lanes), None)
+
+    def _lanes(self, variables: Iterable[Var]) -> int:
+        return max((self._bindings[var].lanes for var in variables), default=0)
+
+    def _block(self, variables: Iterable[Var]) -> Block:
+        blocks = (self._bindings[var].block for var in variables)
+        return max(blocks, key=lambda block: block.depth, default=self.builder.entry)
+
+    def _once(self, key: Any, variables: Iterable[Var], make: Callable[[], str]) -> str:
+        block = self._block(variables)
+        if key not in block.memo:
+            with self.builder.inside(block):
+                block.memo[key] = make()
+        return block.memo[key]
+
+    # Scalars
+
+    def value(self, scalar: Scalar, lanes: int) -> str:
+        if scalar.op == "const":
+            return literal(scalar.detail, scalar.dtype, lanes)
+        own_lanes = self._lanes(scalar.vars)
+        name = self._once(scalar, scalar.vars, lambda: self._compute(scalar, own_lanes))
+        if own_lanes == lanes:
+            return name
+        element = register_type(scalar.dtype)
+        return self._once((scalar, lanes), scalar.vars, lambda: self.builder.splat(element, name, lanes))
+
+    def _compute(self, scalar: Scalar, lanes: int) -> str:
+        op, instructions = scalar.op, Instructions(self.builder, lanes)
+        if op == "load":
+            return instructions.loaded(self._load(scalar, lanes), scalar.dtype)
+        if scalar.bound:
+            return self._reduce(scalar, lanes)
+        if op in ("index", "nonneg"):
+            dtype = _index_dtype(scalar.detail, lanes)
+            number = self.index(scalar.detail, lanes, dtype)
+            if op == "index":
+                return instructions.cast(number, dtype, torch.int64)
+            return instructions.apply("le", dtype, literal("0", dtype, lanes), number)
+        operands, dtype = [self.value(arg, lanes) for arg in scalar.args], scalar.args[0].dtype
+        if op == "where":
+            return instructions.select(operands[0], scalar.dtype, *operands[1:])
+        if op in ("cast", "bitcast"):
+            return (instructions.cast if op == "cast" else instructions.bitcast)(operands[0], dtype, scalar.dtype)
+        if op == "call":
+            return instructions.library_call(scalar.detail, dtype, *operands)
+        return instructions.apply(op, dtype, *operands)
+
+    # Indices
+
+    def index(self, index: Index, lanes: int = 0, dtype: torch.dtype = torch.int64) -> str:
+        """With no lanes, a vectorised variable counts as its first lane."""
+        if not index.terms:
+            return uniform(register_type(dtype), index.constant, lanes)
+        return self._once((index, lanes, dtype), index.vars, lambda: self._sum(index, lanes, dtype))
+
+    def _sum(self, index: Index, lanes: int, dtype: torch.dtype) -> str:
+        if lanes and not self._lanes(index.vars):
+            return self.builder.splat(register_type(dtype), self.index(index, 0, dtype), lanes)
+        # The innermost term is added last, so that the sum of the others moves out of its loop.
+        atom, factor = max(index.terms, key=lambda term: self._block(term[0].vars).depth)
+        rest, instructions = index - atom.index * factor, Instructions(self.builder, lanes)
+        if rest.terms or rest.constant:
+            parts = self.index(rest, lanes, dtype), self.index(atom.index * factor, lanes, dtype)
+            return instructions.apply("add", dtype, *parts)
+        if factor == 1:
+            return self._atom(atom, lanes, dtype)
+        return instructions.apply("mul", dtype, self.index(atom.index, lanes, dtype), literal(str(factor), dtype, lanes))
+
+    def _atom(self, atom: Atom, lanes: int, dtype: torch.dtype) -> str:
+        instructions = Instructions(self.builder, lanes)
+        if isinstance(atom, Computed):
+            return instructions.cast(self.value(atom.value, lanes), torch.int64, dtype)
+        if isinstance(atom, Quotient):
+            wide = _index_dtype(atom.dividend, lanes)
+            return instructions.cast(self._floor_divide(atom, lanes, wide), wide, dtype)
+        assert isinstance(atom, Var)
+        if not lanes:
+            return instructions.cast(str(self._bindings[atom].value), torch.int64, dtype)
+        element = register_type(dtype)
+        steps = f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>"
+        return instructions.apply("add", dtype, self.builder.splat(element, self.index(atom.index, 0, dtype), lanes), steps)
+
+    def _floor_divide(self, quotient: Quotient, lanes: int, dtype: torch.dtype) -> str:
+        instructions = Instructions(self.builder, lanes)
+        dividend, divisor = self.index(quotient.dividend, lanes, dtype), literal(str(quotient.divisor), dtype, lanes)
+        if quotient.dividend.low >= 0:
+            return instructions.apply("udiv", dtype, dividend, divisor)
+        # For negative x, x // n is ~(~x // n).
+        sign = instructions.apply("shr", dtype, dividend, literal(str(8 * dtype.itemsize - 1), dtype, lanes))
+        magnitude = instructions.apply("udiv", dtype, instructions.apply("xor", dtype, dividend, sign), divisor)
+        return instructions.apply("xor", dtype, magnitude, sign)
+
+    # Memory
+
+    def pointer(self, source: Hashable, address: Index, dtype: torch.dtype) -> str:
+        if not address.terms and not address.constant:
+            return self._pointers[source]
+
+        def make() -> str:
+            innermost = self._block(address.vars)
+            near = Index.of(term for term in address.terms if self._block(term[0].vars) is innermost)
+            step = near if near.terms else address
+            return self.builder.offset(memory_type(dtype), self.pointer(source, address - step, dtype), self.index(step))
+
+        return self._once((source, address, dtype), address.vars, make)
+
+    def _locate(self, access: Scalar, along: Var) -> tuple[str, bool]:
+        """A pointer to consecutive cells, or else a vector of pointers."""
+        source, (address,) = access.detail
+        if address.stride(along) == 1:
+            return self.pointer(source, address, access.dtype), True
+        lanes = self._bindings[along].lanes
+        spread = Index.of(term for term in address.terms if along in term[0].vars)
+        dtype = _index_dtype(spread, lanes)
+        base, offsets = self.pointer(source, address - spread, access.dtype), self.index(spread, lanes, dtype)
+        type = vector(register_type(dtype), lanes)
+        return self.builder.emit(f"getelementptr {memory_type(access.dtype)}, ptr {base}, {type} {offsets}"), False
+
+    def _mask(self, condition: Scalar, along: Var) -> str | None:
+        binding = self._bindings[along]
+        if condition is TRUE:
+            return binding.mask
+        own, in_range = self.value(condition, binding.lanes), binding.mask
+        if in_range is None:
+            return own
+        join = Instructions(self.builder, binding.lanes).apply
+        return self._once(("mask", condition), {along, *condition.vars}, lambda: join("and", torch.bool, own, in_range))
+
+    def _load(self, read: Scalar, lanes: int) -> str:
+        builder, element, along = self.builder, memory_type(read.dtype), self._vector_var(read.vars)
+        if along is None:
+            pointer = self.pointer(read.detail[0], read.indices[0], read.dtype)
+            if read.args[0] is not TRUE:
+                pointer = builder.emit(f"select i1 {self.value(read.args[0], 0)}, ptr {pointer}, ptr %scratch")
+            return builder.emit(f"load {element}, ptr {pointer}, align 1")
+        (place, consecutive), mask = self._locate(read, along), self._mask(read.args[0], along)
+        type = vector(element, lanes)
+        if consecutive and mask is None:
+            return builder.emit(f"load {type}, ptr {place}, align 1")
+        name, where, guard = _masked_access("load" if consecutive else "gather", element, lanes, place, mask)
+        return builder.call(type, name, where, ("i32", 1), guard, (type, "zeroinitializer"))
+
+    def store(self, place: Scalar, value: Scalar) -> None:
+        """Stores from within the innermost open loop."""
+        self.store_register(place, self.value(value, self._lanes(place.vars)))
+
+    def store_register(self, place: Scalar, value: str) -> None:
+        builder, element, along = self.builder, memory_type(place.dtype), self._vector_var(place.vars)
+        lanes = self._lanes(place.vars)
+        type, value = vector(element, lanes), Instructions(builder, lanes).storable(value, place.dtype)
+        if along is None:
+            target, consecutive, mask = self.pointer(place.detail[0], place.indices[0], place.dtype), True, None
+        else:
+            (target, consecutive), mask = self._locate(place, along), self._bindings[along].mask
+        if consecutive and mask is None:
+            builder.do(f"store {type} {value}, ptr {target}, align 1")
+        else:
+            name, where, guard = _masked_access("store" if consecutive else "scatter", element, lanes, target, mask)
+            builder.call("void", name, (type, value), where, ("i32", 1), guard)
+
+    # Reductions
+
+    def _reduce(self, scalar: Scalar, lanes: int) -> str:
+        """Inside a vectorised loop each lane has its own total. Elsewhere the reduction vectorises itself."""
+        kind, order, width = scalar.detail[0], costs.by_locality(scalar.bound, scalar.args), lanes
+        if not lanes:
+            native = self.target.lanes()
+            along = min(reversed(order), key=lambda var: costs.evaluation_cost(scalar.args, 1, var, native))
+            order = [*(var for var in order if var is not along), along]
+            unrolled = along.extent >= 8 * native and sum(1 for _ in costs.shallow(scalar.args)) <= _SHORT_BODY
+            width = self.lanes_for(along, native * (4 if unrolled else 1))
+        chain = volume(order) // (1 if lanes else width or 1)
+        long_sum = kind == "add" and scalar.dtype == torch.float32 and chain > _LONGEST_FLOAT32_SUM
+        dtype = torch.float64 if long_sum else scalar.dtype
+        instructions = Instructions(self.builder, width)
+
+        def fold(remaining: list[Var], total: str) -> str:
+            if not remaining:
+                terms = [self.value(arg.to(dtype), width) for arg in scalar.args]
+                if len(terms) == 2 and dtype.is_floating_point:
+                    return instructions.apply("fma", dtype, *terms, total)
+                return instructions.apply(kind, dtype, total, instructions.apply("mul", dtype, *terms) if terms[1:] else terms[0])
+            var, own_width = remaining[0], 0 if lanes or remaining[1:] else width
+            with self.loop(var, 0, self.stops.get(var, var.extent), own_width, [(instructions.type(dtype), total)]) as loop:
+                updated, mask = fold(remaining[1:], loop.carried[0]), self._bindings[var].mask
+                loop.carried[0] = instructions.select(mask, dtype, updated, loop.carried[0]) if mask else updated
+            return loop.carried[0]
+
+        total = fold(order, self.value(identity(kind, dtype), width))
+        if width != lanes:
+            total = self._fold_lanes(kind, dtype, total, width)
+        return Instructions(self.builder, lanes).cast(total, dtype, scalar.dtype)
+
+    def _fold_lanes(self, kind: str, dtype: torch.dtype, total: str, lanes: int) -> str:
+        element = register_type(dtype)
+        while lanes > 1:
+            type, lanes = vector(element, lanes), lanes // 2
+            halves = [lane_list(range(start, start + lanes)) for start in (0, lanes)]
+            parts = [self.builder.emit(f"shufflevector {type} {total}, {type} poison, {half}") for half in halves]
+            total = Instructions(self.builder, lanes).apply(kind, dtype, *parts)
+        return self.builder.emit(f"extractelement {vector(element, 1)} {total}, i32 0")
+
+
+def cell(source: Hashable, address: Index, dtype: torch.dtype) -> Scalar:
+    return load(source, (address,), dtype)
+
+
+def _index_dtype(index: Index, lanes: int) -> torch.dtype:
+    """Vectors of 32-bit indices take half the registers, and can be divided without leaving them."""
+    return torch.int32 if lanes and max(-index.low, index.high) < 2**30 else torch.int64
+
+
+def _masked_access(
+    kind: str, element: str, lanes: int, place: str, mask: str | None
+) -> tuple[str, tuple[str, str], tuple[str, str]]:
+    """The intrinsic's name, and its address and mask arguments."""
+    pointers = 0 if kind in ("load", "store") else lanes
+    name = f"llvm.masked.{kind}.{mangle(element, lanes)}.{mangle('p0', pointers)}"
+    return name, (vector("ptr", pointers), place), (vector("i1", lanes), mask or uniform("i1", 1, lanes))

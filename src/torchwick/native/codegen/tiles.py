@@ -1,0 +1,84 @@
+"""The register-tile kernel that matmul, convolution and attention share, and the transposition of a square."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from torchwick.native.codegen.builder import Builder, Function, lane_list, vector
+from torchwick.native.codegen.instructions import Instructions, register_type
+from torchwick.native.target import Target
+
+_MOST_ROWS = 8  # each takes an address register
+_PANEL_BYTES = 800_000  # about what stays in a core's second-level cache
+
+
+class Tile(NamedTuple):
+    """`rows` by `vectors` accumulators."""
+
+    dtype: torch.dtype
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def choose_tile(target: Target, dtype: torch.dtype, columns: int, depth: int) -> Tile:
+    """The widest tile that the columns fill and whose panel stays in cache, with as many rows as registers allow."""
+    lanes = target.lanes(dtype.itemsize)
+    cached = max(2, _PANEL_BYTES // (depth * target.vector_bytes))
+    vectors = min(target.registers // 8, math.ceil(columns / lanes), cached)
+    return Tile(dtype, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, lanes)
+
+
+@functools.cache
+def multiplier(tile: Tile, vectors: int) -> Function:
+    """out[r, :] = the sum over k of left[r * row_stride + k * depth_stride] * panel[k, :]
+
+    `panel` and `out` have `tile.columns` cells per row, of which the first `vectors` vectors are used. `left` is read
+    where it lies, one element at a time, which is why weights need no packing. Rows past `rows` repeat the last one.
+    """
+    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth")]
+    builder = Builder(["ptr %left", "ptr %panel", "ptr %out", *integers])
+    element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
+    type, last = instructions.type(tile.dtype), builder.integer("sub", "%rows", 1)
+    starts = [builder.integer("mul", builder.integer("min", last, row), "%row_stride") for row in range(tile.rows)]
+    lines = [builder.offset(element, "%left", start) for start in starts]
+    upcoming = builder.offset(element, "%left", builder.integer("mul", "%row_stride", tile.rows))
+    cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
+    with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells)) as loop:
+        # The next tile's rows follow this one's in a weight matrix, so this fetches all of them by the time it ends.
+        ahead = builder.offset(element, upcoming, builder.integer("mul", loop.counter, tile.rows))
+        builder.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", 0), ("i32", 2), ("i32", 1))
+        panel_row = builder.offset(element, "%panel", builder.integer("mul", loop.counter, tile.columns))
+        parts = [builder.emit(f"load {type}, ptr {builder.offset(type, panel_row, part)}") for part in range(vectors)]
+        position = builder.integer("mul", loop.counter, "%depth_stride")
+        for row, line in enumerate(lines):
+            factor = builder.emit(f"load {element}, ptr {builder.offset(element, line, position)}, align 1")
+            factor = builder.splat(element, factor, tile.lanes)
+            for total, part in enumerate(parts, row * vectors):
+                loop.carried[total] = instructions.apply("fma", tile.dtype, factor, part, loop.carried[total])
+    for (row, part), result in zip(cells, loop.carried):
+        builder.do(f"store {type} {result}, ptr {builder.offset(type, '%out', row * tile.vectors + part)}")
+    return builder.finish("tile")
+
+
+@functools.cache
+def transposer(element: str, lanes: int) -> Function:
+    """Transposes a square in place. Interleaving its two halves log2(lanes) times does that."""
+    builder, type, half = Builder(["ptr %square"]), vector(element, lanes), lanes // 2
+    places = [builder.offset(type, "%square", row) for row in range(lanes)]
+    rows = [builder.emit(f"load {type}, ptr {place}, align 1") for place in places]
+    zips = [lane_list([start + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for start in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:])
+        rows = [builder.emit(f"shufflevector {type} {a}, {type} {b}, {picks}") for a, b in pairs for picks in zips]
+    for row, place in zip(rows, places):
+        builder.do(f"store {type} {row}, ptr {place}, align 1")
+    return builder.finish("transpose")

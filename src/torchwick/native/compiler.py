@@ -1,0 +1,33 @@
+"""The back end's entry point."""
+
+from __future__ import annotations
+
+from torchwick.ir.graph import Graph, Node, Value
+from torchwick.native.executable import NativeCall
+from torchwick.native.partition import Stretch, partition
+from torchwick.native.target import Target
+from torchwick.native.views import find_roots
+
+
+def compile_graph(graph: Graph, target: Target) -> Graph:
+    """Replaces the primitives of a lowered graph with native calls. Views remain only where PyTorch needs them."""
+    roots = find_roots(graph)
+    steps = partition(graph, roots)
+    calls = {step: NativeCall(step, roots, target) for step in steps if isinstance(step, Stretch)}
+    nodes: dict[Node, None] = {}
+
+    def take_view(value: Value) -> None:
+        if value is not roots[value] and value.node is not None:
+            take_view(value.node.args[0])
+            nodes[value.node] = None
+
+    for step in steps:
+        if isinstance(step, Stretch):
+            nodes[Node(calls[step], tuple(step.inputs), {}, tuple(step.outputs))] = None
+        else:
+            for value in step.inputs:
+                take_view(value)
+            nodes[step] = None
+    for value in graph.outputs:
+        take_view(value)
+    return graph.with_nodes(list(nodes))

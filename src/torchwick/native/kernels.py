@@ -1,0 +1,88 @@
+"""The four kinds of kernel. Each says what it computes and where that goes, and nothing about how it loops.
+
+`place` is written as the load that would read the result back. Once scheduled, every load is from a numbered pointer
+argument, so two kernels that do the same to different buffers are equal, and are compiled once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from torchwick.ir.index import Var, volume
+from torchwick.ir.scalar import Scalar
+
+
+@dataclass(frozen=True)
+class Kernel:
+    variables: tuple[Var, ...]
+    place: Scalar
+    value: Scalar
+
+    def expressions(self) -> dict[str, Scalar]:
+        return {name: field for name, field in vars(self).items() if isinstance(field, Scalar)}
+
+    def map(self, change: Callable[[Scalar], Scalar]) -> Self:
+        changed = {name: change(expression) for name, expression in self.expressions().items()}
+        return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
+
+    def walk(self) -> Iterator[Scalar]:
+        seen: set[Scalar] = set()
+        for expression in self.expressions().values():
+            yield from expression.walk(seen)
+
+    @property
+    def work(self) -> int:
+        """A rough count of scalar operations."""
+        return sum(volume(scalar.vars) * volume(scalar.bound) for scalar in self.walk())
+
+
+@dataclass(frozen=True)
+class Loops(Kernel):
+    """Stores `value`, which may hold reductions, at every point."""
+
+
+@dataclass(frozen=True)
+class Scan(Kernel):
+    """Stores the running sum of `value` along the last variable."""
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """`value` is a tail around the one `dot` in it. The variables are (*batch, row, column).
+
+    Vectors run along the columns. The factor that depends on the row is broadcast, from wherever it lies.
+    """
+
+    @property
+    def product(self) -> Scalar:
+        return next(scalar for scalar in self.value.walk() if scalar.op == "dot")
+
+    def factors(self) -> tuple[Scalar, Scalar]:
+        """The factor that is broadcast, and the one that is packed into vectors."""
+        first, second = self.product.args
+        row, column = self.variables[-2:]
+        return (second, first) if column in first.vars or row in second.vars else (first, second)
+
+    def transposed(self) -> Matmul:
+        *batch, row, column = self.variables
+        return dataclasses.replace(self, variables=(*batch, column, row))
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """See `ops.attention.Attending`. The variables are (batch, head, position, feature); `value` is the values."""
+
+    key: Var
+    depth: Var
+    queries: Scalar
+    keys: Scalar
+    bias: Scalar | None
+    scale: float
+    causal: bool
+
+    @property
+    def work(self) -> int:
+        return 2 * volume(self.variables) * self.key.extent

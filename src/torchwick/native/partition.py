@@ -1,0 +1,62 @@
+"""Cuts a lowered graph into stretches of native code, and the nodes between them that PyTorch runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torchwick.dispatch.faking import is_covered
+from torchwick.ir.graph import Graph, Node, Value
+from torchwick.native.views import Roots, is_plain_view
+from torchwick.ops.table import PRIMITIVES, Kind, aten
+
+
+@dataclass(eq=False)
+class Stretch:
+    """Nodes that run in one native call. Views are not among them, and its inputs and outputs are never views."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+def partition(graph: Graph, roots: Roots) -> list[Node | Stretch]:
+    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    steps: list[Node | Stretch] = []
+    stretch, pending = Stretch(), set()
+    for node in graph.nodes:
+        if is_plain_view(node):
+            continue
+        if _is_native(node, used):
+            stretch.nodes.append(node)
+            pending.update(node.outputs)
+            continue
+        # A node that needs nothing from the open stretch goes before it, and so does not cut it.
+        if stretch.nodes and (node.op is aten.copy_.default or any(roots[value] in pending for value in node.inputs)):
+            steps.append(stretch)
+            stretch, pending = Stretch(), set()
+        steps.append(node)
+    if stretch.nodes:
+        steps.append(stretch)
+    _connect(steps, graph, roots)
+    return steps
+
+
+def _is_native(node: Node, used: set[Value]) -> bool:
+    if node.op is aten.copy_.default:
+        return is_covered(node)
+    if node.op not in PRIMITIVES or not is_covered(node):
+        return False
+    return PRIMITIVES[node.op].kind is not Kind.ATTENTION or node.outputs[1] not in used
+
+
+def _connect(steps: list[Node | Stretch], graph: Graph, roots: Roots) -> None:
+    needed = {roots[value] for value in graph.outputs}
+    for step in reversed(steps):
+        if isinstance(step, Node):
+            needed.update(roots[value] for value in step.inputs)
+            continue
+        made = dict.fromkeys(value for node in step.nodes for value in node.outputs)
+        read = dict.fromkeys(roots[value] for node in step.nodes for value in node.inputs)
+        step.inputs = [value for value in read if value not in made]
+        step.outputs = [value for value in made if value in needed]
+        needed.update(step.inputs)

@@ -1,0 +1,1 @@
+"""Decides what the kernels are: fusion, then layout, then memory."""

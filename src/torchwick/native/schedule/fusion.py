@@ -1,0 +1,264 @@
+"""Fusion: the choice of which values get a buffer.
+
+Nodes are visited last to first, so that all reads of a value are known when its turn comes. Then either its formula is
+inlined at each read, or it gets a buffer and a kernel of its own. Both ways, the formula's loads are the next reads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchwick.ir.graph import Node, Value, map_leaves
+from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
+from torchwick.ir.scalar import Scalar, load
+from torchwick.ir.types import Shape, Size, TensorType, dense_strides
+from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
+from torchwick.native.partition import Stretch
+from torchwick.native.schedule.tails import Tail, find_tails
+from torchwick.native.views import Roots, point_in_root
+from torchwick.ops import own
+from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
+
+_MOST_READS = 3  # a norm's passes over its row
+_MOST_INLINED = 48
+_MOST_INLINED_PARTS = 3  # of a concatenation, each of which is evaluated, masked, at every point
+
+# Stands for the flag that is true while every check has held.
+STATUS = Value(TensorType.dense(torch.bool, ()))
+
+
+@dataclass(eq=False)
+class Plan:
+    """A kernel in the making. Its loads still name values, and `inlined` has the formulas of those without a buffer."""
+
+    kernel: Kernel = field(init=False)
+    inlined: dict[Scalar, Scalar] = field(default_factory=dict)
+    commits: bool = False  # it writes to the caller's memory
+    tail: Tail | None = None
+    product: Scalar | None = None  # the element of the tail's matmul
+    rows: frozenset[Var] | None = None  # the outer loops, once a reduction that only they determine is inlined
+    enclosing: dict[Var, frozenset[Var]] = field(default_factory=dict)  # the loops around a reduction's body
+    variable_count: int = 0
+
+    def new_var(self, extent: Size) -> Var:
+        self.variable_count += 1
+        return Var(f"i{self.variable_count}", extent)
+
+    def span(self, shape: Shape) -> tuple[tuple[Var, ...], Point]:
+        """Variables over a shape, and the point that they pick."""
+        variables = {dim: self.new_var(size) for dim, size in enumerate(shape) if size != 1}
+        point = tuple(variables[dim].index if dim in variables else ZERO for dim in range(len(shape)))
+        return tuple(variables.values()), point
+
+
+class Fusion:
+    def __init__(self, stretch: Stretch, roots: Roots) -> None:
+        self._roots = roots
+        self._inputs = set(stretch.inputs)
+        self._buffered = set(stretch.outputs)
+        self._tails = find_tails(stretch, roots)
+        self._reduced = _find_reduced(stretch, roots)
+        self._reads: dict[Value, dict[tuple[Plan, Scalar], None]] = defaultdict(dict)
+        self._copies: dict[Value, tuple[Plan, Plan]] = {}  # an overwritten value's copy, and the write that follows it
+        self._backwards: dict[Plan, int] = {}
+        self.homes: dict[Value, Value] = {}  # values that live in the buffer of a later one
+        for node in reversed(stretch.nodes):
+            self._visit(node)
+        self.plans = [plan for plan in reversed(self._backwards) if not self._is_needless_copy(plan)]
+
+    def _visit(self, node: Node) -> None:
+        if node.op is own.check:
+            place = load(STATUS, (), torch.bool)
+            self._add(Plan(), Loops((), place, place & self._read(node.args[0], ())))
+        elif node.op is aten.copy_.default:
+            # Every new value is complete before the first one is written, so two inputs can swap their contents.
+            self._buffered.add(self._roots[node.args[1]])
+            self._copy(Plan(commits=True), node.args[1], node.args[0])
+        else:
+            for value in node.outputs:
+                if value.type.numel and (self._reads[value] or value in self._buffered):
+                    self._place(node, value)
+
+    def _place(self, node: Node, value: Value) -> None:
+        reads = list(self._reads[value])
+        if value not in self._buffered and self._inlines(node, value, reads):
+            for plan, read in reads:
+                in_product = plan.tail is not None and plan.tail.matmul is node
+                plan.inlined[read] = plan.product if in_product else self._element(plan, value, read.indices)
+                self._note_reads(plan, plan.inlined[read])
+            return
+        self._share_buffer(value, reads)
+        if value in self._tails:
+            self._add_matmul(value, self._tails[value])
+        elif node.op is own.overwrite:
+            self._add_overwrite(node)
+        elif node.op is aten.cat.default:
+            self._add_concatenation(node)
+        else:
+            self._add_plain(node, value)
+
+    # The policy
+
+    def _inlines(self, node: Node, value: Value, reads: list[tuple[Plan, Scalar]]) -> bool:
+        plan, kind = reads[0][0], PRIMITIVES[node.op].kind
+        if plan.tail is not None and value in plan.tail.inner:
+            return True
+        if value in self._tails or value in self._copies or kind in (Kind.ATTENTION, Kind.SCAN, Kind.EFFECT):
+            return False
+        if not node.inputs or node.op is aten.full_like.default:
+            return True
+        if len(reads) > _MOST_READS or any(len(reader.inlined) > _MOST_INLINED for reader, _ in reads):
+            return False
+        if _only_moves(node):
+            return True
+        if any(reader is not plan for reader, _ in reads) or isinstance(plan.kernel, Attention):
+            return False
+        if node.op is aten.cat.default and len(node.inputs) > _MOST_INLINED_PARTS:
+            return False
+        if kind in (Kind.REDUCTION, Kind.MATMUL):
+            point = reads[0][1].indices
+            inside = all(index.low >= 0 and index.high < size for index, size in zip(point, value.type.shape))
+            if len(reads) > 1 or not isinstance(plan.kernel, Loops) or not inside:
+                return False
+            if volume(reads[0][1].vars) > value.type.numel:
+                return False
+        return all(self._is_not_repeated(plan, value, read) for _, read in reads)
+
+    def _is_not_repeated(self, plan: Plan, value: Value, read: Scalar) -> bool:
+        """Whether the plan's loops can be ordered so that they come to each element about once."""
+        if volume(read.vars) > 2 * value.type.numel:
+            return False
+        if any(not plan.enclosing[var] <= read.vars for var in read.vars if var in plan.enclosing):
+            return False
+        loops = frozenset(var for var in plan.kernel.variables if var.extent > 1)
+        outer = read.vars & loops
+        if plan.rows is None and outer and outer != loops and value in self._reduced and isinstance(plan.kernel, Loops):
+            plan.rows = outer
+        return outer in (loops, plan.rows)
+
+    def _share_buffer(self, value: Value, reads: list[tuple[Plan, Scalar]]) -> None:
+        """Lets an overwrite work in place when nothing needs the old contents afterwards."""
+        if value not in self._copies or value in self._buffered:
+            return
+        copy, write = self._copies[value]
+        for reader, read in reads:
+            in_step = reader is write and read.indices == write.kernel.place.indices
+            if reader is not copy and not in_step and self._backwards[reader] <= self._backwards[write]:
+                return
+        self.homes[value] = copy.kernel.place.detail[0]
+
+    def _is_needless_copy(self, plan: Plan) -> bool:
+        source = plan.kernel.value.detail[0] if plan.kernel.value.op == "load" else None
+        return source in self.homes and self._copies[source][0] is plan
+
+    # Making kernels
+
+    def _add(self, plan: Plan, kernel: Kernel) -> Plan:
+        plan.kernel = kernel
+        self._backwards[plan] = len(self._backwards)
+        for name, expression in kernel.expressions().items():
+            if name != "place":
+                self._note_reads(plan, expression)
+        return plan
+
+    def _add_plain(self, node: Node, value: Value) -> None:
+        plan, kind = Plan(), PRIMITIVES[node.op].kind
+        if kind in (Kind.ATTENTION, Kind.SCAN):
+            variables = tuple(map(plan.new_var, value.type.shape))
+            point = tuple(var.index for var in variables)
+        else:
+            variables, point = plan.span(value.type.shape)
+        place, element = self._read(value, point), self._element(plan, value, point)
+        if kind is Kind.ATTENTION:
+            fields = element._asdict()
+            self._add(plan, Attention(variables, place, fields.pop("values"), **fields))
+        elif kind is Kind.SCAN:
+            dim = node.args[1] % len(variables)
+            self._add(plan, Scan((*replaced(variables, dim), variables[dim]), place, element))
+        else:
+            self._add(plan, Loops(variables, place, element))
+
+    def _add_matmul(self, value: Value, tail: Tail) -> None:
+        plan, result = Plan(tail=tail), tail.matmul.result
+        batch, row, column, point = self._apply(PRIMITIVES[tail.matmul.op].tiling, plan, result, ())
+        plan.product = self._element(plan, result, point)
+        if value.type.shape != result.type.shape:
+            position = combine(point, dense_strides(result.type.shape))
+            point = locate(position, value.type.shape, dense_strides(value.type.shape))
+        element = plan.product if value is result else self._element(plan, value, point)
+        self._add(plan, Matmul((*batch, row, column), self._read(value, point), element))
+
+    def _add_overwrite(self, node: Node) -> None:
+        base, source, strides, offset = node.args
+        region = node.result.type.viewed(source.type.shape, strides, offset)
+        write = self._copy(Plan(), source, node.result, region)
+        copy = self._copy(Plan(), base, node.result)
+        if write and copy and base.type == self._roots[base].type and self._roots[base] not in self._inputs:
+            self._copies.setdefault(self._roots[base], (copy, write))
+
+    def _add_concatenation(self, node: Node) -> None:
+        whole = node.result.type
+        dim, start = (node.args[1] if len(node.args) > 1 else 0) % whole.ndim, 0
+        for part in node.args[0]:
+            if part.type.numel:
+                region = whole.viewed(part.type.shape, whole.strides, start * whole.strides[dim])
+                self._copy(Plan(), part, node.result, region)
+                start += part.type.shape[dim]
+
+    def _copy(self, plan: Plan, source: Value, target: Value, region: TensorType | None = None) -> Plan | None:
+        if not source.type.numel:
+            return None
+        variables, point = plan.span(source.type.shape)
+        place = self._read(target, point, region)
+        return self._add(plan, Loops(variables, place, self._read(source, point).to(place.dtype)))
+
+    # Formulas and reads
+
+    def _element(self, plan: Plan, value: Value, point: Point) -> Any:
+        assert value.node is not None
+        return self._apply(PRIMITIVES[value.node.op].element, plan, value, point)
+
+    def _apply(self, function: Any, plan: Plan, value: Value, point: Point) -> Any:
+        def operand(argument: Value) -> Operand:
+            return Operand(argument.type, functools.partial(self._read, argument))
+
+        assert value.node is not None
+        args, kwargs = map_leaves(Value, operand, (value.node.args, value.node.kwargs))
+        return function(At(value.type, point, plan.new_var, value.node.outputs.index(value)), *args, **kwargs)
+
+    def _read(self, value: Value, point: Point, seen_as: TensorType | None = None) -> Scalar:
+        """An input's layout is given, so it is read by address. Anything else is read by position, for now."""
+        root, view = self._roots[value], seen_as or value.type
+        if root in self._inputs:
+            return load(root, (combine(point, view.strides, view.offset - root.type.offset),), view.dtype)
+        return load(root, point_in_root(point, view, root.type), view.dtype)
+
+    def _note_reads(self, plan: Plan, expression: Scalar) -> None:
+        for scalar in expression.walk():
+            if scalar.op == "load":
+                self._reads[scalar.detail[0]][plan, scalar] = None
+            elif scalar.bound:
+                around = frozenset(var for var in (*scalar.vars, *scalar.bound) if var.extent > 1)
+                plan.enclosing.update(dict.fromkeys(scalar.bound, around))
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op in (aten.clone.default, aten.copy.default, aten._to_copy.default, aten.lift_fresh_copy.default)
+
+
+def _find_reduced(stretch: Stretch, roots: Roots) -> set[Value]:
+    """Reductions, and what is computed from them element by element."""
+    reduced: set[Value] = set()
+    for node in stretch.nodes:
+        kind = PRIMITIVES[node.op].kind if node.op in PRIMITIVES else Kind.EFFECT
+        sources = [value for value in node.inputs if roots[value] in reduced]
+        if kind is Kind.REDUCTION or (
+            kind is Kind.POINTWISE and any(value.type.numel == node.result.type.numel for value in sources)
+        ):
+            reduced.update(node.outputs)
+    return reduced

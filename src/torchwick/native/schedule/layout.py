@@ -1,0 +1,137 @@
+"""Chooses each intermediate's memory layout, first to last, to suit the kernel that writes it.
+
+A matmul leaves its result with the dimension that its vectors run along innermost. For a linear layer that is the
+tokens, so a transformer's activations stay transposed from its first layer to its last, and nothing is moved between.
+"""
+
+from __future__ import annotations
+
+import math
+
+from torchwick.ir.graph import Value
+from torchwick.ir.index import ZERO, Index, Point, Var, combine, volume
+from torchwick.ir.scalar import Scalar, load
+from torchwick.ir.types import Shape, TensorType
+from torchwick.native.kernels import Attention, Kernel, Matmul
+from torchwick.native.partition import Stretch
+from torchwick.native.schedule.binding import rewrite
+from torchwick.native.schedule.fusion import STATUS
+from torchwick.native.target import CACHE_LINE, Target
+
+# Rows that are a multiple of this many bytes apart crowd into a few cache sets.
+_CROWDED_STRIDE = 512
+# Rough costs per element, in the time of one vector multiply-add.
+_COPY_COST, _TRANSPOSE_COST, _STRIDED_BROADCAST_COST = 0.4, 1.0, 4.0
+
+
+class Layouts:
+    def __init__(self, stretch: Stretch, homes: dict[Value, Value], kernels: list[Kernel], target: Target) -> None:
+        self._inputs, self._homes, self._target = set(stretch.inputs), homes, target
+        self.strides: dict[Value, Shape] = {value: value.type.strides for value in (STATUS, *stretch.outputs)}
+        self._wishes = {
+            read.detail[0]: _dims_with(kernel.variables[2], read.indices)
+            for kernel in kernels
+            if isinstance(kernel, Attention) and kernel.bias is not None
+            for read in kernel.bias.walk()
+            if read.op == "load"
+        }
+
+    def address(self, kernel: Kernel) -> Kernel:
+        """Settles the layout of the kernel's result, and turns every position in it into an address."""
+        value, point = kernel.place.detail
+        value = self._home(value)
+        free = value not in self.strides and value not in self._inputs
+        addressed = rewrite(kernel, self._to_address)
+        if isinstance(addressed, Matmul):
+            addressed = min(addressed, addressed.transposed(), key=lambda option: self._cost(option, free))
+        if free:
+            self.strides[value] = self._choose(addressed, value, point)
+            addressed = type(addressed)(**(vars(addressed) | {"place": self._to_address(kernel.place)}))
+        return addressed
+
+    def _home(self, value: Value) -> Value:
+        while value in self._homes:
+            value = self._homes[value]
+        return value
+
+    def _to_address(self, scalar: Scalar) -> Scalar:
+        if scalar.op == "load" and (value := self._home(scalar.detail[0])) in self.strides:
+            return load(value, (combine(scalar.indices, self.strides[value]),), scalar.dtype, scalar.args[0])
+        return scalar
+
+    def _cost(self, kernel: Matmul, free: bool) -> float:
+        row, column = kernel.variables[-2:]
+        broadcast, packed = kernel.factors()
+        depth = max(reversed(kernel.product.bound), key=lambda var: var.extent)
+        length = volume(kernel.product.bound)
+        lanes = self._target.lanes(packed.dtype.itemsize)
+        cost = row.extent * math.ceil(column.extent / lanes) * length
+        cost += column.extent * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
+        if not _is_contiguous(broadcast, depth) and len(kernel.product.bound) == 1:
+            cost += row.extent * length * (_STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else _COPY_COST)
+        if broadcast.op != "load":
+            cost += row.extent * length * math.ceil(column.extent / (4 * lanes)) * _COPY_COST
+        stores_straight = free or _is_contiguous(kernel.place, column)
+        return float(cost + (0 if stores_straight else row.extent * column.extent * _TRANSPOSE_COST))
+
+    def _choose(self, kernel: Kernel, value: Value, point: Point) -> Shape:
+        type = value.type
+        if isinstance(kernel, Matmul):
+            return _with_innermost(type, _dims_with(kernel.variables[-1], point))
+        if isinstance(kernel, Attention):
+            return _with_innermost(type, [0, 2])
+        if source := _dominant_read(kernel):
+            return _following(type, [_step(source, index) for index in point])
+        return _with_innermost(type, self._wishes[value]) if value in self._wishes else _following(type, type.strides)
+
+
+def _reads(expression: Scalar) -> set[Value]:
+    return {scalar.detail[0] for scalar in expression.walk() if scalar.op == "load"}
+
+
+def _is_contiguous(expression: Scalar, var: Var) -> bool:
+    return all(scalar.indices[0].stride(var) in (0, 1) for scalar in expression.walk() if scalar.op == "load")
+
+
+def _dims_with(var: Var, point: Point) -> list[int]:
+    return [dim for dim, index in enumerate(point) if var in index.vars]
+
+
+def _dominant_read(kernel: Kernel) -> Index | None:
+    """The address of the largest read that moves with every loop."""
+    reads = [scalar for scalar in kernel.value.walk() if scalar.op == "load" and not scalar.indices[0].data()]
+    full = [read for read in reads if read.vars.issuperset(var for var in kernel.variables if var.extent > 1)]
+    return max(full, key=lambda read: volume(read.vars)).indices[0] if full else None
+
+
+def _step(address: Index, index: Index) -> int:
+    """How far `address` moves in the first step along one dimension."""
+    origin = dict.fromkeys(address.vars, ZERO)
+    moved = origin | dict.fromkeys(index.vars, ZERO + 1)
+    return abs(address.substitute(moved).constant - address.substitute(origin).constant)
+
+
+def _padding(type: TensorType) -> int:
+    return CACHE_LINE // type.dtype.itemsize
+
+
+def _with_innermost(type: TensorType, inner: list[int]) -> Shape:
+    strides, step = [0] * type.ndim, 1
+    for dims in (inner, [dim for dim in range(type.ndim) if dim not in inner]):
+        if step * type.dtype.itemsize % _CROWDED_STRIDE == 0:
+            step += _padding(type)
+        for dim in reversed(dims):
+            strides[dim] = step
+            step *= type.shape[dim]
+    return tuple(strides)
+
+
+def _following(type: TensorType, model: list[int] | Shape) -> Shape:
+    """Strides in the order of the model's, and with its padding. A dimension that it says nothing of goes outermost."""
+    strides, step = [0] * type.ndim, 1
+    for dim in sorted(reversed(range(type.ndim)), key=lambda dim: model[dim] or math.inf):
+        if model[dim] == step + _padding(type) and type.shape[dim] > 1:
+            step = model[dim]
+        strides[dim] = step
+        step *= type.shape[dim]
+    return tuple(strides)

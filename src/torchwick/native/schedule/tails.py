@@ -1,0 +1,76 @@
+"""Finds the element-wise ops that a matmul can apply to each tile while it is still in cache."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from torchwick.ir.graph import Node, Value
+from torchwick.ir.scalar import FLOATS
+from torchwick.native.partition import Stretch
+from torchwick.native.views import Roots
+from torchwick.ops.table import PRIMITIVES, Kind, aten
+
+_LONGEST_TAIL = 24
+
+
+class Tail(NamedTuple):
+    matmul: Node
+    inner: frozenset[Value]  # the results on the way, which only the tail reads
+
+
+def is_tiled(node: Node) -> bool:
+    """Register tiles pay only when both operands are reused. Any other product runs as an ordinary reduction."""
+    if node.op not in PRIMITIVES or PRIMITIVES[node.op].kind is not Kind.MATMUL:
+        return False
+    result = node.result.type
+    if result.dtype not in FLOATS or not all(value.type.numel for value in node.inputs):
+        return False
+    if node.op is aten.convolution.default:
+        return bool(result.shape[1] > node.args[-1] and math.prod(result.shape[2:]) > 1)
+    return min(result.shape[-2:]) > 1
+
+
+def find_tails(stretch: Stretch, roots: Roots) -> dict[Value, Tail]:
+    """Maps the value that ends each tiled matmul's tail to that tail."""
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for position, node in enumerate(stretch.nodes):
+        for value in node.inputs:
+            readers[roots[value]].add(position)
+    tails: dict[Value, Tail] = {}
+    claimed: set[Value] = set()
+    for node in filter(is_tiled, stretch.nodes):
+        members = _grow(node.result, stretch, roots, readers, claimed)
+        claimed.update(members)
+        tails[members[-1]] = Tail(node, frozenset(members[:-1]))
+    return tails
+
+
+def _grow(start: Value, stretch: Stretch, roots: Roots, readers: dict[Value, set[int]], taken: set[Value]) -> list[Value]:
+    """Takes readers in program order, and keeps the longest run that has one result."""
+    members, closed = [start], 1
+    waiting = sorted(readers[start])
+    while waiting and len(members) < _LONGEST_TAIL and members[-1] not in stretch.outputs:
+        node = stretch.nodes[heapq.heappop(waiting)]
+        if not _continues(node, members, roots) or node.result in taken:
+            break
+        members.append(node.result)
+        if not waiting:
+            closed = len(members)
+        waiting = sorted({*waiting, *readers[node.result]})
+    return members[:closed]
+
+
+def _continues(node: Node, members: list[Value], roots: Roots) -> bool:
+    """Whether each element of the node depends only on the element of the tail with the same row-major position."""
+    if node.op not in PRIMITIVES or PRIMITIVES[node.op].kind is not Kind.POINTWISE:
+        return False
+    for value in node.inputs:
+        view, root = value.type, roots[value].type
+        if roots[value] in members:
+            reshaped = view.is_contiguous and root.is_contiguous and view.numel == root.numel
+            if view.shape != node.result.type.shape or not (view == root or reshaped):
+                return False
+    return True

@@ -1,0 +1,69 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchwick.ir.scalar import Number, Scalar, dot, working_dtype
+from torchwick.ir.types import TensorType
+from torchwick.ops import strides
+from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, composite, primitive, require
+
+
+def _product(at: At, left: Operand, right: Operand) -> Scalar:
+    *batch, row, column = at.point
+    depth, dtype = at.new_var(left.shape[-1]), working_dtype(left.dtype)
+    return dot([depth], left[*batch, row, depth.index].to(dtype), right[*batch, depth.index, column].to(dtype))
+
+
+@primitive(aten.mm.default, aten.bmm.default, kind=Kind.MATMUL)
+class Product:
+    @staticmethod
+    def rule(call: Call, left: TensorType, right: TensorType) -> TensorType:
+        require(left.ndim == right.ndim >= 2 and left.dtype == right.dtype)
+        require(left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2])
+        return TensorType.dense(call.probe(), (*left.shape[:-1], right.shape[-1]))
+
+    @staticmethod
+    def element(at: At, left: Operand, right: Operand) -> Scalar:
+        return _product(at, left, right).to(at.type.dtype)
+
+    @staticmethod
+    def tiling(at: At, *args: Any, **kwargs: Any) -> Tiling:
+        *batch, row, column = variables = [at.new_var(size) for size in at.type.shape]
+        return Tiling(tuple(batch), row, column, tuple(var.index for var in variables))
+
+
+@primitive(aten.addmm.default, aten.baddbmm.default, kind=Kind.MATMUL)
+class BiasedProduct:
+    @staticmethod
+    def rule(call: Call, bias: TensorType, left: TensorType, right: TensorType, **scales: Number) -> TensorType:
+        result = Product.rule(call, left, right)
+        require(bias.dtype == left.dtype and strides.broadcast_shapes([bias.shape, result.shape]) == result.shape)
+        require(scales.get("alpha", 1) != 0)
+        return result
+
+    @staticmethod
+    def element(at: At, bias: Operand, left: Operand, right: Operand, beta: Number = 1, alpha: Number = 1) -> Scalar:
+        total = _product(at, left, right)
+        total = total if alpha == 1 else total * alpha
+        if beta != 0:  # otherwise even a NaN in the bias is ignored
+            addend = bias[at.point].to(total.dtype)
+            total = total + (addend if beta == 1 else addend * beta)
+        return total.to(at.type.dtype)
+
+    tiling = Product.tiling
+
+
+@composite(aten.mv.default)
+def matrix_vector(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    require(matrix.ndim == 2 and vector.ndim == 1)
+    return matrix.mm(vector[:, None]).view(matrix.shape[0])
+
+
+@composite(aten.dot.default)
+def inner_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    require(left.ndim == 1)
+    return matrix_vector(left[None], right).view(())

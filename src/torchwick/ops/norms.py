@@ -1,0 +1,118 @@
+"""Softmax and the norms. Fusion turns each back into one kernel that makes its passes over a row while it is cached."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchwick.ir.types import Size, TensorType
+from torchwick.ops import strides
+from torchwick.ops.reductions import moments, widened
+from torchwick.ops.table import aten, composite, require
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+def _contiguous_as(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return result.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _below_peak(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    require(x.numel())
+    wide = widened(x)
+    peak = wide.amax(dim, True)
+    return wide - peak, peak
+
+
+@composite(aten._softmax.default)
+def softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    require(not half_to_float)
+    weights = _below_peak(x, dim)[0].exp()
+    return _contiguous_as(x, weights * weights.sum(dim, True).reciprocal())
+
+
+@composite(aten._safe_softmax.default)
+def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Gives zeros, not NaN, for a row that is masked out entirely."""
+    x = x.to(dtype or x.dtype)
+    shifted, peak = _below_peak(x, dim)
+    weights = shifted.exp()
+    return _contiguous_as(x, torch.where(peak == -math.inf, 0, weights * weights.sum(dim, True).reciprocal()))
+
+
+@composite(aten._log_softmax.default)
+def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    require(not half_to_float)
+    shifted = _below_peak(x, dim)[0]
+    return _contiguous_as(x, shifted - shifted.exp().sum(dim, True).log())
+
+
+def _require_parameters(x: torch.Tensor, shape: Sequence[Size], *parameters: torch.Tensor | None) -> None:
+    require(all(p is None or (p.shape == tuple(shape) and p.dtype == x.dtype) for p in parameters))
+
+
+def _affine(x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, shape: Any) -> torch.Tensor:
+    x = x if weight is None else x * weight.view(shape)
+    return x if bias is None else x + bias.view(shape)
+
+
+@composite(aten.native_layer_norm.default)
+def layer_norm(
+    x: torch.Tensor, shape: Sequence[Size], weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> Tensors:
+    require(shape and x.numel() and x.shape[-len(shape) :] == tuple(shape))
+    _require_parameters(x, shape, weight, bias)
+    wide = widened(x)
+    variance, centre = moments(wide, list(range(-len(shape), 0)))
+    scale = (variance + eps).rsqrt()
+    return _contiguous_as(x, _affine((wide - centre) * scale, weight, bias, shape)), centre.to(x.dtype), scale.to(x.dtype)
+
+
+@composite(aten.native_group_norm.default)
+def group_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    batch: Size,
+    channels: Size,
+    pixels: Size,
+    groups: int,
+    eps: float,
+) -> Tensors:
+    require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
+    _require_parameters(x, [channels], weight, bias)
+    grouped = widened(x).view(batch, groups, -1, pixels)
+    variance, centre = moments(grouped, [2, 3])
+    scale = (variance + eps).rsqrt()
+    result = _affine((grouped - centre) * scale, weight, bias, (groups, -1, 1))
+    return _contiguous_as(x, result).view(x.shape), *(part.view(batch, groups).to(x.dtype) for part in (centre, scale))
+
+
+@composite(aten.native_batch_norm.default)
+def batch_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    running_mean: torch.Tensor | None,
+    running_variance: torch.Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensors:
+    require(not training and x.ndim >= 2 and x.numel() and running_mean is not None and running_variance is not None)
+    assert running_mean is not None and running_variance is not None
+    _require_parameters(x, [x.shape[1]], weight, bias, running_mean, running_variance)
+    scale = _affine((widened(running_variance) + eps).rsqrt(), weight, None, -1)
+    shift = _affine(-running_mean * scale, None, bias, -1)
+    result = _affine(widened(x), scale, shift, (-1, *[1] * (x.ndim - 2)))
+    type = TensorType.of(x)
+    last = not type.is_contiguous and (strides.looks_channels_last(type) or _is_dense_channels_last(type))
+    format = (torch.channels_last if x.ndim == 4 else torch.channels_last_3d) if last else torch.contiguous_format
+    return result.to(x.dtype, memory_format=format, copy=True), x.new_empty(0), x.new_empty(0)
+
+
+def _is_dense_channels_last(type: TensorType) -> bool:
+    return type.ndim in (4, 5) and type.is_laid_out(strides.channels_last(type.ndim))

@@ -1,0 +1,389 @@
+"""Element-wise ops, each as a formula over scalars."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchwick.ir.scalar import FLOATS, Number, Scalar, apply, call, const, where, working_dtype
+from torchwick.ir.types import TensorType
+from torchwick.ops import strides, vmath
+from torchwick.ops.movement import shaped_like
+from torchwick.ops.table import (
+    PRIMITIVES,
+    At,
+    Call,
+    Definition,
+    Kind,
+    Operand,
+    Primitive,
+    aten,
+    composite,
+    miniature,
+    primitive,
+    require,
+)
+
+_NUMBER = TensorType.dense(torch.float64, ())
+
+
+def pointwise(
+    *ops: Any,
+    compares: bool = False,
+    floats_only: bool = False,
+    unrounded_numbers: bool = False,
+    precondition: Callable[..., torch.Tensor | None] | None = None,
+) -> Callable[[Definition], Definition]:
+    """Registers a formula. Its tensors and its required numbers arrive as scalars of the promoted dtype.
+
+    compares           promotion goes by the operands, not the result
+    unrounded_numbers  a Python number keeps float32 precision beside a 16-bit tensor
+    """
+
+    def register(formula: Definition) -> Definition:
+        required = sum(p.default is p.empty for p in inspect.signature(formula).parameters.values())
+
+        def common_dtype(result: torch.dtype, args: tuple[Any, ...]) -> torch.dtype:
+            return _promote(args[0], args[required - 1]) if compares else result
+
+        def rule(call: Call, *args: Any, **kwargs: Any) -> TensorType:
+            dtype = call.probe()
+            common = common_dtype(dtype, args)
+            require(common in FLOATS or not floats_only)
+            require(not any(isinstance(arg, complex) for arg in (*args, *kwargs.values())))
+            numbers = [_NUMBER for arg in args[:required] if not isinstance(arg, TensorType)]
+            tensors = [converted(arg, common) for arg in args if isinstance(arg, TensorType)]
+            return strides.elementwise(dtype, tensors + numbers)
+
+        def element(at: At, *args: Any, **kwargs: Any) -> Scalar:
+            common = common_dtype(at.type.dtype, tuple(arg.type if isinstance(arg, Operand) else arg for arg in args))
+            working = working_dtype(common)
+
+            def operand(position: int, arg: Any) -> Any:
+                if isinstance(arg, Operand):
+                    return arg[at.point].to(common).to(working)
+                return const(arg, working if unrounded_numbers else common).to(working) if position < required else arg
+
+            result: Scalar = formula(*map(operand, range(len(args)), args), **kwargs)
+            return result.to(at.type.dtype)
+
+        PRIMITIVES.update(dict.fromkeys(ops, Primitive(Kind.POINTWISE, rule, element, precondition=precondition)))
+        return formula
+
+    return register
+
+
+def converted(type: TensorType, dtype: torch.dtype) -> TensorType:
+    """Eager converts an operand before it looks at the strides."""
+    return type if type.dtype == dtype else strides.like(type, dtype)
+
+
+def _promote(*operands: TensorType | Number) -> torch.dtype:
+    first, second = (miniature(operand) if isinstance(operand, TensorType) else operand for operand in operands)
+    dtype: torch.dtype = torch.result_type(first, second)
+    return dtype
+
+
+def _variants(*names: str) -> list[Any]:
+    return [getattr(getattr(aten, name), overload) for name in names for overload in ("Tensor", "Scalar")]
+
+
+def is_nan(x: Scalar) -> Scalar:
+    return x.ne(x)
+
+
+# Arithmetic
+
+
+@pointwise(*_variants("add"))
+def add(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
+    return a + (b if alpha == 1 else b * alpha)
+
+
+@pointwise(*_variants("sub"))
+def sub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
+    return a - (b if alpha == 1 else b * alpha)
+
+
+@pointwise(aten.rsub.Scalar)
+def rsub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
+    return sub(b, a, alpha)
+
+
+@pointwise(*_variants("mul"), unrounded_numbers=True)
+def mul(a: Scalar, b: Scalar) -> Scalar:
+    return a * b
+
+
+def _divisor_is_nonzero(a: Any, b: Any, rounding_mode: str | None = "floor") -> torch.Tensor | None:
+    """Integer division by a zero that is a Python number never gets here: the probe meets eager's error."""
+    if rounding_mode is None or not isinstance(b, torch.Tensor) or torch.result_type(a, b).is_floating_point:
+        return None
+    return b.to(torch.result_type(a, b)) != 0
+
+
+def _signs_differ(remainder: Scalar, divisor: Scalar) -> Scalar:
+    return remainder.ne(0) & (remainder < 0).ne(divisor < 0)
+
+
+@pointwise(*_variants("fmod"), precondition=_divisor_is_nonzero)
+def fmod(a: Scalar, b: Scalar) -> Scalar:
+    return call("fmod", a, b) if a.dtype in FLOATS else a - a / b * b
+
+
+@pointwise(*_variants("remainder"), precondition=_divisor_is_nonzero)
+def remainder(a: Scalar, b: Scalar) -> Scalar:
+    rest = fmod(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+@pointwise(aten.floor_divide.default, unrounded_numbers=True, precondition=_divisor_is_nonzero)
+def floor_divide(a: Scalar, b: Scalar) -> Scalar:
+    rest = fmod(a, b)
+    borrow = _signs_differ(rest, b).to(a.dtype)
+    if a.dtype not in FLOATS:
+        return a / b - borrow
+    # Python's definition: floor(a / b) would be off by one when the quotient rounds up to a whole number.
+    near = (a - rest) / b - borrow
+    whole = apply("floor", near)
+    whole = where(near - whole > 0.5, whole + 1, whole)
+    return where(b.eq(0), a / b, where(near.eq(0), apply("copysign", 0, a / b), whole))
+
+
+@pointwise(*_variants("div"), unrounded_numbers=True)
+@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, unrounded_numbers=True, precondition=_divisor_is_nonzero)
+def div(a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Scalar:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return _rounded("trunc", a / b) if rounding_mode == "trunc" else a / b
+
+
+@pointwise(aten.neg.default)
+def neg(x: Scalar) -> Scalar:
+    return -x
+
+
+@pointwise(aten.abs.default)
+def absolute(x: Scalar) -> Scalar:
+    return abs(x)
+
+
+@pointwise(aten.sign.default, aten.sgn.default)
+def sign(x: Scalar) -> Scalar:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@pointwise(aten.reciprocal.default)
+def reciprocal(x: Scalar) -> Scalar:
+    return 1 / x
+
+
+@pointwise(aten.rsqrt.default)
+def rsqrt(x: Scalar) -> Scalar:
+    return 1 / apply("sqrt", x)
+
+
+@pointwise(aten.addcmul.default)
+def addcmul(x: Scalar, a: Scalar, b: Scalar, *, value: Number = 1) -> Scalar:
+    return x + a * value * b
+
+
+@pointwise(aten.addcdiv.default)
+def addcdiv(x: Scalar, a: Scalar, b: Scalar, *, value: Number = 1) -> Scalar:
+    return x + a * value / b
+
+
+@pointwise(*_variants("lerp"), floats_only=True, unrounded_numbers=True)
+def lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
+    near_start = abs(weight) < 0.5
+    return vmath.fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
+
+
+@primitive(aten.pow.Tensor_Scalar, kind=Kind.POINTWISE)
+class PowerByNumber:
+    @staticmethod
+    def rule(call: Call, x: TensorType, exponent: Number) -> TensorType:
+        dtype = call.probe()
+        require(dtype in FLOATS or (dtype != torch.bool and 0 <= exponent <= 8))
+        return strides.elementwise(dtype, [converted(x, dtype)])
+
+    @staticmethod
+    def element(at: At, base: Operand, exponent: Number) -> Scalar:
+        x = base[at.point].to(at.type.dtype).to(working_dtype(at.type.dtype))
+        if abs(exponent) == 0.5:
+            power = apply("sqrt", x)
+        elif exponent in (-2, -1, 0, 1, 2, 3) or x.dtype not in FLOATS:
+            power = functools.reduce(mul, [x] * abs(int(exponent))) if exponent else const(1, x.dtype)
+        else:
+            return call("pow", x, const(exponent, at.type.dtype).to(x.dtype)).to(at.type.dtype)
+        return (1 / power if exponent < 0 else power).to(at.type.dtype)
+
+
+@composite(aten.pow.Scalar)
+def power_of_number(base: Number, exponent: torch.Tensor) -> torch.Tensor:
+    dtype = torch.result_type(base, exponent)
+    require(dtype in FLOATS)
+    powers = torch.pow(torch.full((), base, dtype=dtype), exponent.to(dtype))
+    return powers.clone(memory_format=torch.contiguous_format)
+
+
+# Rounding, and functions that an instruction, `vmath` or the C library provides
+
+
+def _rounded(mode: str, x: Scalar) -> Scalar:
+    return apply(mode, x) if x.dtype in FLOATS else x
+
+
+def _unary(name: str, formula: Callable[[Scalar], Scalar]) -> None:
+    pointwise(getattr(aten, name).default)(lambda x: formula(x))
+
+
+def _binary(ops: list[Any], formula: Callable[[Scalar, Scalar], Scalar], **options: Any) -> None:
+    pointwise(*ops, **options)(lambda a, b: formula(a, b))
+
+
+for _name, _mode in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}.items():
+    _unary(_name, functools.partial(_rounded, _mode))
+for _name in ("exp", "log", "log1p", "tanh", "erf"):
+    _unary(_name, getattr(vmath, _name))
+for _name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    _unary(_name, functools.partial(call, _name))
+for _name in ("erfc", "exp2", "expm1", "log2", "log10"):
+    _unary(_name, functools.partial(call, _name))
+_unary("sqrt", functools.partial(apply, "sqrt"))
+_unary("frac", lambda x: x - apply("trunc", x))
+_binary([aten.atan2.default], functools.partial(call, "atan2"))
+_binary([aten.hypot.default], functools.partial(call, "hypot"))
+_binary([aten.pow.Tensor_Tensor], functools.partial(call, "pow"), floats_only=True)
+_binary(_variants("copysign"), functools.partial(apply, "copysign"))
+
+# Comparisons and logic. The logical ops return bool, so their operands arrive as bool.
+
+_binary(_variants("eq"), Scalar.eq, compares=True)
+_binary(_variants("ne"), Scalar.ne, compares=True)
+_binary(_variants("lt"), Scalar.__lt__, compares=True)
+_binary(_variants("le"), Scalar.__le__, compares=True)
+_binary(_variants("gt"), Scalar.__gt__, compares=True)
+_binary(_variants("ge"), Scalar.__ge__, compares=True)
+for _name in ("and", "or", "xor"):
+    _logical = getattr(aten, f"logical_{_name}").default
+    _binary([_logical, *_variants(f"bitwise_{_name}")], functools.partial(apply, _name))
+pointwise(aten.logical_not.default, aten.bitwise_not.default)(lambda x: ~x)
+pointwise(aten.isnan.default, compares=True)(is_nan)
+pointwise(aten.isinf.default, compares=True)(lambda x: abs(x).eq(math.inf) if x.dtype in FLOATS else x.ne(x))
+
+# Selection
+
+_binary([aten.maximum.default], functools.partial(apply, "max"))
+_binary([aten.minimum.default], functools.partial(apply, "min"))
+
+
+@pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(x: Scalar, low: Scalar | Number | None = None, high: Scalar | Number | None = None) -> Scalar:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+@pointwise(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(x: Scalar, high: Scalar | Number = 0) -> Scalar:
+    return clamp(x, None, high)
+
+
+@primitive(aten.where.self, kind=Kind.POINTWISE)
+class Where:
+    @staticmethod
+    def rule(call: Call, condition: TensorType, *sides: TensorType) -> TensorType:
+        require(condition.dtype == torch.bool and all(isinstance(side, TensorType) for side in sides))
+        dtype = call.probe()
+        return strides.elementwise(dtype, [condition, *(converted(side, dtype) for side in sides)])
+
+    @staticmethod
+    def element(at: At, condition: Operand, then: Operand, otherwise: Operand) -> Scalar:
+        return where(condition[at.point], then[at.point].to(at.type.dtype), otherwise[at.point].to(at.type.dtype))
+
+
+@composite(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor | Number) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        require(value.ndim == 0 and value.dtype == x.dtype)
+    else:
+        value = torch.full((), value, dtype=x.dtype)
+    require(mask.dtype == torch.bool)
+    return torch.where(mask, value, x).clone(memory_format=torch.contiguous_format)
+
+
+@composite(aten.nan_to_num.default)
+def nan_to_num(
+    x: torch.Tensor, nan: float | None = None, high: float | None = None, low: float | None = None
+) -> torch.Tensor:
+    require(x.dtype in FLOATS)
+    limits = torch.finfo(x.dtype)
+    result = torch.where(x != x, 0.0 if nan is None else nan, x)
+    result = torch.where(x == math.inf, limits.max if high is None else high, result)
+    return shaped_like(x, torch.where(x == -math.inf, limits.min if low is None else low, result))
+
+
+# Activations
+
+
+@pointwise(aten.relu.default)
+def relu(x: Scalar) -> Scalar:
+    return where(x < 0, 0, x)
+
+
+@pointwise(aten.sigmoid.default)
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + vmath.exp(-x))
+
+
+@pointwise(aten.silu.default)
+def silu(x: Scalar) -> Scalar:
+    return x / (1 + vmath.exp(-x))
+
+
+@pointwise(aten.gelu.default)
+def gelu(x: Scalar, *, approximate: str = "none") -> Scalar:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + vmath.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + vmath.erf(x * math.sqrt(0.5)))
+
+
+@pointwise(aten.softplus.default)
+def softplus(x: Scalar, beta: Number = 1, threshold: Number = 20) -> Scalar:
+    return where(x * beta > threshold, x, vmath.log1p(vmath.exp(x * beta)) / beta)
+
+
+@pointwise(aten.mish.default)
+def mish(x: Scalar) -> Scalar:
+    return x * vmath.tanh(vmath.log1p(vmath.exp(x)))
+
+
+@pointwise(aten.leaky_relu.default)
+def leaky_relu(x: Scalar, slope: Number = 0.01) -> Scalar:
+    return where(x > 0, x, x * slope)
+
+
+@pointwise(aten.elu.default)
+def elu(x: Scalar, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Scalar:
+    return where(x < 0, call("expm1", x * input_scale) * (alpha * scale), x * scale)
+
+
+@pointwise(aten.hardsigmoid.default)
+def hardsigmoid(x: Scalar) -> Scalar:
+    return vmath.clamp(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardswish.default)
+def hardswish(x: Scalar) -> Scalar:
+    return x * vmath.clamp(x + 3, 0, 6) / 6
+
+
+@composite(aten.hardtanh.default)
+def hardtanh(x: torch.Tensor, low: Number = -1, high: Number = 1) -> torch.Tensor:
+    require(x.dtype in FLOATS and low <= high)
+    return shaped_like(x, x.clamp(low, high))

@@ -1,0 +1,150 @@
+"""The op table, and the vocabulary in which its entries are written.
+
+A rule covers only the calls that it is sure about, and declines the rest with `require`. A declined call gets its
+types, or its exception, from eager's own kernel, and later runs on that kernel. So no rule restates an error message.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from torchwick.ir import scalar
+from torchwick.ir.graph import map_leaves
+from torchwick.ir.index import ZERO, Index, Point, Var
+from torchwick.ir.scalar import Scalar
+from torchwick.ir.types import Shape, Size, TensorType
+
+aten: Any = torch.ops.aten
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+class Kind(enum.Enum):
+    VIEW = enum.auto()  # shares its operand's memory; its type says all there is to say
+    POINTWISE = enum.auto()  # reads its operands at its own position, after broadcasting
+    GATHER = enum.auto()  # reads its operands, if it has any, at computed positions
+    REDUCTION = enum.auto()
+    MATMUL = enum.auto()  # its element holds one `dot`
+    ATTENTION = enum.auto()
+    SCAN = enum.auto()
+    EFFECT = enum.auto()  # a write or a check
+
+
+class Declined(Exception):
+    """A rule or decomposition does not cover these arguments."""
+
+
+def require(holds: object) -> None:
+    if not holds:
+        raise Declined
+
+
+class Call(NamedTuple):
+    """An op and its arguments, with types in place of tensors."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def probe(self) -> torch.dtype:
+        """The result's dtype, from eager's kernel on one-element tensors: exact, and no promotion table to keep."""
+        args, kwargs = map_leaves(TensorType, miniature, (self.args, self.kwargs))
+        try:
+            dtype: torch.dtype = self.op(*args, **kwargs).dtype
+        except Exception as error:
+            raise Declined from error
+        return dtype
+
+
+def miniature(type: TensorType) -> torch.Tensor:
+    return torch.ones([min(size, 1) for size in type.shape], dtype=type.dtype)
+
+
+class Operand:
+    """A tensor argument as an element function sees it: index it to get an expression."""
+
+    def __init__(self, type: TensorType, read: Callable[[Point], Scalar]) -> None:
+        self.type, self._read = type, read
+        self.dtype, self.shape = type.dtype, type.shape
+
+    def __getitem__(self, point: Sequence[Index]) -> Scalar:
+        """The element at `point`, broadcasting as PyTorch does."""
+        if self.type.numel == 0:
+            return scalar.const(0, self.dtype)
+        aligned = point[len(point) - len(self.shape) :]
+        return self._read(tuple(ZERO if size == 1 else index for index, size in zip(aligned, self.shape)))
+
+
+@dataclass(frozen=True)
+class At:
+    """The element that an element function is asked for."""
+
+    type: TensorType
+    point: Point
+    new_var: Callable[[Size], Var]
+    output: int = 0  # which result, for an op with several
+
+
+class Tiling(NamedTuple):
+    """A result seen as a batch of matrices: `point` is the element at these variables."""
+
+    batch: tuple[Var, ...]
+    row: Var
+    column: Var
+    point: Point
+
+
+@dataclass(frozen=True)
+class Primitive:
+    kind: Kind
+    rule: Callable[..., Any]  # (Call, *arguments) -> result types
+    element: Callable[..., Any] | None = None  # (At, *arguments) -> Scalar
+    tiling: Callable[..., Tiling] | None = None  # (At, *arguments), for a matmul
+    precondition: Callable[..., torch.Tensor | None] | None = None  # (*arguments) -> what must be true of the data
+
+
+PRIMITIVES: dict[Any, Primitive] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def primitive(*ops: Any, kind: Kind) -> Callable[[type], type]:
+    """Registers a class whose static methods are the fields of a `Primitive`."""
+
+    def register(definition: type) -> type:
+        parts = {name: getattr(definition, name, None) for name in ("element", "tiling", "precondition")}
+        PRIMITIVES.update(dict.fromkeys(ops, Primitive(kind, definition.rule, **parts)))  # type: ignore[attr-defined]
+        return definition
+
+    return register
+
+
+def composite(*ops: Any) -> Callable[[Definition], Definition]:
+    """Registers a function over tensors as the meaning of ops. It must give eager's strides too."""
+
+    def register(definition: Definition) -> Definition:
+        DECOMPOSITIONS.update(dict.fromkeys(ops, definition))
+        return definition
+
+    return register
+
+
+def wrap_dim(dim: int, ndim: int) -> int:
+    """A dimension counted from the front. As in eager, a 0-d tensor accepts 0 and -1."""
+    require(-max(ndim, 1) <= dim < max(ndim, 1))
+    return dim % max(ndim, 1)
+
+
+def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+    """`items` with one of them replaced by any number of others."""
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def per_dimension(setting: Sequence[int], count: int) -> Shape:
+    """A window's size, stride or padding, which may be given once for all dimensions."""
+    require(len(setting) in (1, count))
+    return tuple(setting) * (count // len(setting))

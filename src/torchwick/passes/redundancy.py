@@ -1,0 +1,44 @@
+"""Removes work that is done twice, or not needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchwick.dispatch.faking import is_covered
+from torchwick.ir.graph import Graph, Node, Value, freeze, map_leaves
+from torchwick.ops import own
+from torchwick.passes.aliasing import owners, written_values
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Computes equal nodes of a functional graph once, unless the caller would see them share memory."""
+    owner = owners(graph)
+    visible = {owner[value] for value in graph.outputs}
+    first: dict[Any, Node] = {}
+    renamed: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node.args, node.kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
+        if (_is_pure(node) or node.op is own.check) and not any(owner[value] in visible for value in node.outputs):
+            earlier = first.setdefault((node.op, freeze((node.args, node.kwargs))), node)
+            if earlier is not node:
+                renamed.update(zip(node.outputs, earlier.outputs))
+                continue
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def remove_unused(graph: Graph) -> Graph:
+    """For a lowered graph, in which whatever can fail is a node of its own."""
+    used = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not _is_pure(node) or not used.isdisjoint(node.outputs):
+            used.update(node.inputs)
+            kept.append(node)
+    return graph.with_nodes(kept[::-1])
+
+
+def _is_pure(node: Node) -> bool:
+    """An op outside the table might draw random numbers or raise."""
+    return node.op is not own.check and not written_values(node) and is_covered(node)

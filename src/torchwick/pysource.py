@@ -1,0 +1,37 @@
+"""Builds Python functions from lines of text: guards, replayed graphs and effects all run as flat generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class FunctionWriter:
+    """Collects the body of one function, and the objects that it refers to."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lines: list[str] = []
+        self._namespace: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def constant(self, value: object) -> str:
+        """An expression for this very object. Only builtin literals are spelled out, so no input becomes code."""
+        if value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 2**64):
+            return repr(value)
+        if id(value) not in self._names:
+            self._names[id(value)] = f"c{len(self._names)}"
+            self._namespace[self._names[id(value)]] = value
+        return self._names[id(value)]
+
+    def build(self, parameters: Iterable[str], body: Iterable[str] | None = None) -> Callable[..., Any]:
+        header = f"def {self.name}({', '.join(parameters)}):"
+        text = "\n ".join([header, *(self.lines if body is None else body)])
+        namespace = dict(self._namespace)
+        exec(compile(text, f"<torchwick {self.name}>", "exec"), namespace)
+        function: Callable[..., Any] = namespace.pop(self.name)
+        return function
+
+
+def tuple_of(expressions: Iterable[str]) -> str:
+    return "(" + "".join(f"{expression}, " for expression in expressions) + ")"

@@ -1,0 +1,1 @@
+"""The compiled callable, and the back ends that run its graphs."""

@@ -1,0 +1,122 @@
+"""The back ends, each of which turns a captured graph into a function from tensors to tensors."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from torchwick import torch_private
+from torchwick.dispatch import schema
+from torchwick.dispatch.faking import is_covered
+from torchwick.dispatch.randomness import RandomState
+from torchwick.errors import Unsupported
+from torchwick.ir.graph import Graph, Value, map_leaves
+from torchwick.ir.types import CPU
+from torchwick.native.compiler import compile_graph
+from torchwick.native.executable import NativeCall
+from torchwick.native.target import host
+from torchwick.passes.aliasing import written_inputs
+from torchwick.passes.lowering import lower
+from torchwick.runtime.replay import Runner, replay_captured, replay_compiled
+
+logger = logging.getLogger("torchwick")
+
+
+@dataclass
+class Tally:
+    """What the graphs of one compiled callable run on."""
+
+    kernels: int = 0
+    fallbacks: dict[str, None] = field(default_factory=dict)
+
+    def count(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if isinstance(node.op, NativeCall):
+                self.kernels += node.op.kernel_count
+            elif not schema.behaviour(node.op).is_view:
+                self.fallbacks[str(node.op)] = None
+
+
+Backend = Callable[[Graph, bool, Tally], Runner]
+
+
+def eager_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
+    tally.count(graph)
+    return replay_captured(graph)
+
+
+def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
+    if needs_autograd or any(value.type.device != CPU for value in graph.inputs):
+        return eager_backend(graph, needs_autograd, tally)
+    try:
+        compiled = compile_graph(lower(graph), host())
+    except Unsupported as reason:
+        logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
+        return eager_backend(graph, needs_autograd, tally)
+    tally.count(compiled)
+    run = replay_compiled(compiled)
+    if not all(isinstance(node.op, NativeCall) for node in compiled.nodes):
+        run = _without_autograd(run)
+    written = [graph.inputs.index(value) for value in written_inputs(graph)]
+    if not written:
+        return run
+    spans = [value.type.span * value.type.dtype.itemsize for value in graph.inputs]
+    replay = functools.cache(lambda: eager_backend(graph, needs_autograd, tally))
+    return lambda *tensors: (run if _can_write_last(tensors, spans, written) else replay())(*tensors)
+
+
+def _without_autograd(run: Runner) -> Runner:
+    def run_without_autograd(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if not torch.is_grad_enabled():
+            return run(*tensors)
+        with torch.no_grad():
+            return run(*tensors)
+
+    return run_without_autograd
+
+
+def _can_write_last(tensors: Sequence[torch.Tensor], spans: list[int], written: list[int]) -> bool:
+    """Putting off the writes is right only if no other input would have seen them, and eager would allow them."""
+    if not torch.is_inference_mode_enabled() and any(tensors[position].is_inference() for position in written):
+        return False
+    starts = [tensor.const_data_ptr() for tensor in tensors]
+    reach = reach_of_written = 0
+    for position in sorted(range(len(starts)), key=starts.__getitem__):
+        start, stop = starts[position], starts[position] + spans[position]
+        if start < stop and start < (reach if position in written else reach_of_written):
+            return False
+        reach = max(reach, stop)
+        reach_of_written = max(reach_of_written, stop if position in written else 0)
+    return True
+
+
+def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
+    """Completes a runner: a failure leaves the random streams alone, and autocast, already applied, is off."""
+    draws = [node for node in graph.nodes if schema.behaviour(node.op).is_random and not is_covered(node)]
+    arguments = [map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in draws]
+
+    def run_restoring(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        state = RandomState.used_by(arguments)
+        try:
+            return run(*tensors)
+        except Exception:
+            state.restore()
+            raise
+
+    def run_without_autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch_private.autocast_disabled():
+            return (run_restoring if draws else run)(*tensors)
+
+    return run_without_autocast if autocast else run_restoring if draws else run
+
+
+BACKENDS: dict[str, Backend] = {
+    "native": native_backend,
+    "inductor": native_backend,
+    "eager": eager_backend,
+    "aot_eager": eager_backend,
+}

@@ -1,0 +1,122 @@
+"""Every private PyTorch name that torchwick touches, so that a new PyTorch release needs changes here alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._python_dispatch
+
+_C: Any = torch._C
+_module: Any = torch.nn.modules.module
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+TensorBase: type = _C.TensorBase
+EXTENSION_PATH: str = _C.__file__
+
+make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+dispatch_disabled: Callable[[], Any] = _C._DisableTorchDispatch
+autocast_disabled: Callable[[], Any] = _C._DisableAutocast
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
+increment_versions: Callable[[Any], None] = _C._increment_version
+dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not load Dynamo, and that leaves the process-wide mode flags alone."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def fast_callable(op: Any) -> Any:
+    """An op without its Python wrapper."""
+    return op._op if isinstance(op, OpOverload) else op
+
+
+def is_composite(op: Any) -> bool:
+    """Whether PyTorch defines the op only in terms of other ops."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU"))
+
+
+def call_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the C++ definition of a composite op, bypassing Python decompositions, which would load sympy."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, transform or tracer is watching this thread's ops, and so must see each one."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a plain `Tensor` object stands for something other than its memory."""
+    return bool(
+        _C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or tensor._is_zerotensor()
+    )
+
+
+# What the bytecode interpreter must recognise.
+
+OPERATOR_NAMESPACES: tuple[Any, ...] = (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
+TORCH_FUNCTION_TESTS: tuple[Any, ...] = (
+    _C._has_torch_function,
+    _C._has_torch_function_unary,
+    _C._has_torch_function_variadic,
+)
+STATE_QUERIES: tuple[Any, ...] = (
+    _C._are_functorch_transforms_active,
+    _C._get_cudnn_enabled,
+    _C._get_default_device,
+    _C._get_deterministic_algorithms,
+    _C._get_mkldnn_enabled,
+    _C._get_tracing_state,
+    _C._is_autocast_available,
+    _C._is_torch_function_mode_enabled,
+    _C._is_tracing,
+    _C._get_privateuse1_backend_name,
+    _C._len_torch_function_stack,
+    _C._len_torch_dispatch_stack,
+)
+# The switches that decide which ops a composite such as attention turns into.
+KERNEL_SWITCHES: tuple[Callable[[], Any], ...] = (
+    _C._get_flash_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_mkldnn_enabled,
+)
+PURE_FUNCTIONS: tuple[Any, ...] = (_C._infer_size, _C._log_api_usage_once)
+
+MODULE_CALL: Any = _module.Module._wrapped_call_impl
+MODULE_CALL_BODY: tuple[str, Any] = ("_call_impl", _module.Module._call_impl)
+MODULE_COMPILED_CALL = "_compiled_call_impl"
+MODULE_MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in MODULE_HOOK_TABLES)
+MODULE_GLOBALS: dict[str, Any] = vars(_module)

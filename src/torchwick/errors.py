@@ -65,3 +65,9 @@ class Unsupported(BaseException):
         self.cause = cause
         self.remedy = remedy
         self.location: Location | None = None
+
+    def without_frames(self) -> Unsupported:
+        """A copy that is safe to keep: a traceback would keep a whole capture alive."""
+        copy = Unsupported(self.cause, self.remedy)
+        copy.location = self.location
+        return copy

@@ -111,6 +111,7 @@ KERNEL_SWITCHES: tuple[Callable[[], Any], ...] = (
     _C._get_math_sdp_enabled,
     _C._get_mkldnn_enabled,
 )
+OPERATOR_RESOLVERS = tuple(cls.__getattr__ for cls in (torch._ops._Ops, torch._ops._OpNamespace, OpOverloadPacket))
 PURE_FUNCTIONS: tuple[Any, ...] = (_C._infer_size, _C._log_api_usage_once)
 
 MODULE_CALL: Any = _module.Module._wrapped_call_impl

@@ -1,0 +1,75 @@
+"""Look-ups along a class's method resolution order."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Unsupported
+from torchwick.frontend.generators import Generator
+from torchwick.frontend.heap import Effect, Heap
+from torchwick.frontend.shadows import Shadows
+from torchwick.frontend.values import MISSING, Super, is_frozen_class
+
+_MRO, _NAMESPACE = vars(type)["__mro__"], vars(type)["__dict__"]
+
+
+class Classes:
+    def __init__(self, heap: Heap, shadows: Shadows) -> None:
+        self._heap, self._shadows = heap, shadows
+        self._orders: dict[int, tuple[type, ...]] = {}
+        self._namespaces: dict[int, Any] = {}
+        self._found: dict[tuple[int, str], Any] = {}
+
+    def type_of(self, value: object) -> type:
+        """The class that the value would have in eager."""
+        kind = type(value)
+        if kind is FakeTensor:
+            older = self._heap.older(value)
+            return type(older.value) if older else torch.Tensor
+        return types.GeneratorType if kind is Generator else super if kind is Super else kind
+
+    def order(self, cls: type) -> tuple[type, ...]:
+        if id(cls) not in self._orders:
+            order = self._orders[id(cls)] = _MRO.__get__(cls)
+            if not is_frozen_class(cls):
+                guards = self._heap.guards
+                guards.require(f"{guards.constant(cls)}.__mro__ is {guards.constant(order)}")
+        return self._orders[id(cls)]
+
+    def namespace(self, cls: type) -> Any:
+        if id(cls) not in self._namespaces:
+            self._namespaces[id(cls)] = self._heap.constant(_NAMESPACE.__get__(cls))
+        return self._namespaces[id(cls)]
+
+    def is_subclass(self, cls: type, base: type) -> bool:
+        return any(ancestor is base for ancestor in self.order(cls))
+
+    def lookup(self, cls: type, name: str) -> Any:
+        """The class attribute, unbound, or MISSING."""
+        key = id(cls), name
+        if key not in self._found:
+            self._found[key] = self.first_in(self.order(cls), name)
+        return self._found[key]
+
+    def first_in(self, classes: tuple[type, ...], name: str) -> Any:
+        for cls in classes:
+            if is_frozen_class(cls):
+                found = _NAMESPACE.__get__(cls).get(name, MISSING)
+                found = found if found is MISSING else self._heap.constant(found)
+            else:
+                found = self._shadows.get(self.namespace(cls), name)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    def assign(self, cls: type, name: str, value: Any) -> None:
+        """MISSING deletes."""
+        if is_frozen_class(cls) or name.startswith("__"):
+            raise Unsupported(f"the program changes `{cls.__name__}.{name}`")
+        method, args = (type.__delattr__, (cls, name)) if value is MISSING else (type.__setattr__, (cls, name, value))
+        self._shadows.put(self.namespace(cls), name, value, Effect(method, args, {}))
+        self._found.clear()

@@ -1,0 +1,98 @@
+"""A suspended frame of the interpreted program."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torchwick.errors import Unsupported
+from torchwick.frontend.frames import Frame
+from torchwick.frontend.values import Raised
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+
+class Generator:
+    """It is also a real iterator, so `zip`, `tuple` and their kin can drive it."""
+
+    def __init__(self, vm: Interpreter, frame: Frame) -> None:
+        self._vm, self.frame = vm, frame
+        self._started = self._running = False
+        self._handling: BaseException | None = None
+
+    def __iter__(self) -> Generator:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.send(None)
+        except Raised as raised:
+            if isinstance(raised.error, StopIteration):
+                raise StopIteration from None
+            raise
+
+    def send(self, value: Any) -> Any:
+        if value is not None and not self._started:
+            raise Raised(TypeError("can't send non-None value to a just-started generator"))
+        if self.frame.finished:
+            raise Raised(StopIteration())
+        self.frame.stack.append(value)
+        return self._resume(None)
+
+    def throw(self, error: BaseException) -> Any:
+        if self.frame.finished:
+            raise Raised(error)
+        if self._is_delegating():
+            raise Unsupported("an exception is thrown into a generator that is in a `yield from`")
+        self.frame.stack.append(None)
+        return self._resume(error)
+
+    def close(self) -> None:
+        try:
+            self.throw(GeneratorExit())
+        except Raised as raised:
+            if not isinstance(raised.error, GeneratorExit | StopIteration):
+                raise
+        else:
+            raise Raised(RuntimeError("generator ignored GeneratorExit"))
+
+    def _is_delegating(self) -> bool:
+        return self._started and self.frame.program.instructions[self.frame.position - 2][0].startswith("send")
+
+    def needs_closing(self) -> bool:
+        """Whether dropping it would run some of its code."""
+        if self.frame.finished or not self._started:
+            return False
+        program, position = self.frame.program, self.frame.position - 1
+        # From 3.12 on, CPython wraps every generator in handlers of its own.
+        while handler := program.handler_at(position):
+            position = handler.target
+            if program.instructions[position][0] not in ("forbid_stop_iteration", "rethrow"):
+                return True
+        return False
+
+    def _resume(self, error: BaseException | None) -> Any:
+        if self._running:
+            raise Raised(ValueError("generator already executing"))
+        vm, outer = self._vm, self._vm.handling
+        self._started = self._running = True
+        vm.handling = self._handling or outer
+        try:
+            result = vm.run(self.frame, error)
+        except Raised as raised:
+            self.frame.finished = True
+            if isinstance(raised.error, StopIteration):
+                raise Raised(as_runtime_error(raised.error)) from None
+            raise
+        finally:
+            self._handling = None if vm.handling is outer else vm.handling
+            self._running, vm.handling = False, outer
+        if self.frame.finished:
+            raise Raised(StopIteration() if result is None else StopIteration(result))
+        return result
+
+
+def as_runtime_error(stop: StopIteration) -> RuntimeError:
+    error = RuntimeError("generator raised StopIteration")
+    error.__cause__ = stop
+    return error

@@ -1,0 +1,91 @@
+"""Sources and guards, which become one flat function that checks a call and fetches what the graph needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchwick import torch_private
+from torchwick.frontend.values import same_atom
+from torchwick.pysource import FunctionWriter, tuple_of
+
+Check = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_SINGLETON_TYPES = (type(None), bool, type(...), type(NotImplemented), torch.dtype, torch.layout)
+
+
+class Source(NamedTuple):
+    """Where a value that existed before the call comes from."""
+
+    code: str  # an expression in the guard function
+    label: str  # the way that a person would write it
+
+
+ARGS, KWARGS = Source("args", "args"), Source("kwargs", "kwargs")
+
+
+class Guards:
+    """Checks run in the order in which the program read, so each may rely on those before it."""
+
+    def __init__(self) -> None:
+        self._writer = FunctionWriter("guards")
+        self._variables: dict[str, str] = {}
+        self._conditions: set[str] = set()
+        self.constant = self._writer.constant
+
+    def stored(self, source: Source) -> Source:
+        """The same source, evaluated once."""
+        if not source.code.isidentifier() and source.code not in self._variables:
+            self._variables[source.code] = f"v{len(self._variables)}"
+            self._writer.lines.append(f"{self._variables[source.code]} = {source.code}")
+        return Source(self._variables.get(source.code, source.code), source.label)
+
+    def applied(self, function: Any, source: Source, *more: Any) -> Source:
+        return Source(f"{self.constant(function)}({', '.join([source.code, *map(self.constant, more)])})", source.label)
+
+    def require(self, condition: str) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self._writer.lines.append(f"if not ({condition}): return")
+
+    def identity(self, source: Source, value: object) -> None:
+        if source.code != self.constant(value):
+            self.require(f"{source.code} is {self.constant(value)}")
+
+    def exact_type(self, source: Source, kind: type) -> None:
+        self.require(f"type({source.code}) is {self.constant(kind)}")
+
+    def atom(self, source: Source, value: object) -> None:
+        if type(value) in _SINGLETON_TYPES:
+            self.identity(source, value)
+            return
+        found, wanted = self.stored(source).code, self.constant(value)
+        if type(value) in (int, str):
+            self.require(f"type({found}) is {type(value).__name__} and {found} == {wanted}")
+        else:
+            self.require(f"{found} is {wanted} or {self.constant(same_atom)}({found}, {wanted})")
+
+    def kind_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
+        """The dispatch keys stand for the layout, the kind of device, lazy conjugation and negation, and wrapping."""
+        found, constant, keys = source.code, self.constant, torch_private.dispatch_keys
+        self.require(f"type({found}) is {constant(type(tensor))} and {constant(keys)}({found}) == {constant(keys(tensor))}")
+
+    def type_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
+        found, constant = source.code, self.constant
+        self.require(
+            f"{found}.shape == {tuple(tensor.shape)} and {found}.stride() == {tensor.stride()}"
+            f" and {found}.dtype is {constant(tensor.dtype)} and {found}.requires_grad is {tensor.requires_grad}"
+        )
+        if not tensor.is_cpu:
+            self.require(f"{found}.device == {constant(tensor.device)}")
+
+    def distinct(self, sources: list[Source]) -> None:
+        self.require(f"len(set(map(id, {tuple_of(source.code for source in sources)}))) == {len(sources)}")
+
+    def build(self, *groups: Iterable[Source]) -> Check:
+        """The function gives a tuple of values for each group of sources, or None when a guard fails."""
+        result = tuple_of(tuple_of(source.code for source in group) for group in groups)
+        body = [f" {line}" for line in (*self._writer.lines, f"return {result}")]
+        return self._writer.build([ARGS.code, KWARGS.code], ["try:", *body, "except Exception:", " return"])

@@ -1,0 +1,208 @@
+"""The objects that existed before the call.
+
+The program never changes one while it is being captured. Each read goes through here and leaves a guard; each write
+is kept aside, where later reads find it, and is logged to be replayed after the graph. Any object that was never
+adopted is new, and belongs to the capture alone.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
+from torchwick.dispatch.tracing import Tracing
+from torchwick.errors import Unsupported
+from torchwick.frontend.guards import Guards, Source
+from torchwick.frontend.values import MISSING, from_parts, is_atom, is_permanent, name_of, natively, parts_of
+from torchwick.ir.types import TensorType
+
+
+@dataclass(eq=False)
+class Older:
+    value: Any
+    source: Source
+    stand_in: Any  # what the program holds: the value itself, unless it is a tensor or immutably holds one
+    shadow: Any = None  # for a container, its contents as the program sees them
+
+
+class Effect(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Heap:
+    def __init__(self, tracing: Tracing) -> None:
+        self.guards = Guards()
+        self.effects: list[Effect] = []
+        self.inputs: list[Older] = []
+        self._tracing = tracing
+        self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
+        self._fields: dict[tuple[int, int], Any] = {}
+        self._unaliased_types: set[type] = set()
+
+    def older(self, value: object) -> Older | None:
+        older = self._older.get(id(value))
+        if older is None and is_permanent(value):
+            older = self._register(value, self._constant_source(value), value)
+        return older
+
+    def adopt(self, value: Any, source: Source) -> Any:
+        """Guards what kind of thing `source` holds, and returns what the program should see."""
+        guards = self.guards
+        if is_atom(value):
+            guards.atom(source, value)
+            return value
+        if older := self.older(value):
+            if source.code != older.source.code:
+                guards.require(f"{source.code} is {older.source.code}")
+            return older.stand_in
+        source = guards.stored(source)
+        if issubclass(type(value), torch.Tensor):
+            return self._adopt_tensor(value, source)
+        guards.exact_type(source, type(value))
+        return self._register(value, source, self._stand_in(value, source)).stand_in
+
+    def constant(self, value: Any) -> Any:
+        """Adopts an object that the interpreter itself brings in."""
+        if is_atom(value):
+            return value
+        return (self.older(value) or self._register(value, self._constant_source(value), value)).stand_in
+
+    def _constant_source(self, value: Any) -> Source:
+        return Source(self.guards.constant(value), name_of(value) if isinstance(value, type) else "")
+
+    def _register(self, value: Any, source: Source, stand_in: Any) -> Older:
+        older = self._older[id(value)] = self._older[id(stand_in)] = Older(value, source, stand_in)
+        return older
+
+    def _adopt_tensor(self, tensor: torch.Tensor, source: Source) -> FakeTensor:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            self.guards.exact_type(source, type(tensor))
+            raise Unsupported(f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured")
+        self.guards.kind_of_tensor(source, tensor)
+        require_strided(tensor)
+        self.guards.type_of_tensor(source, tensor)
+        fake = self._tracing.add_input(TensorType.of(tensor), source.label, tensor.requires_grad)
+        self.inputs.append(self._register(tensor, source, fake))
+        return fake
+
+    def _stand_in(self, value: Any, source: Source) -> Any:
+        """Immutable holders are copied at once, so that nothing older is ever found inside one unadopted."""
+        kind = type(value)
+        if kind is types.MethodType:
+            parts = [self.adopt(getattr(value, name), attribute(source, name)) for name in ("__func__", "__self__")]
+            return types.MethodType(*parts)
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType):
+            self.guards.atom(attribute(source, "__qualname__"), value.__qualname__)
+            owner = self.adopt(value.__self__, attribute(source, "__self__"))
+            method = getattr(type(value.__self__), value.__name__, None)
+            if not is_permanent(method) or method.__get__(value.__self__) != value:  # type: ignore[union-attr]
+                raise Unsupported(f"`{name_of(value)}` is native code whose effects are unknown")
+            return types.MethodType(method, owner)  # type: ignore[arg-type]
+        if kind is slice or issubclass(kind, tuple):
+            parts = self.adopt_all(parts_of(value), source if kind is tuple else self.guards.applied(parts_of, source))
+            return value if all(a is b for a, b in zip(parts, parts_of(value))) else from_parts(kind, parts)
+        return value
+
+    def adopt_all(self, items: tuple[Any, ...], source: Source) -> list[Any]:
+        """`source` gives a tuple."""
+        source = self.guards.stored(source)
+        self.guards.require(f"len({source.code}) == {len(items)}")
+        return [self.adopt(item, Source(f"{source.code}[{n}]", f"{source.label}[{n}]")) for n, item in enumerate(items)]
+
+    # Identity
+
+    def pin(self, value: Any) -> Any:
+        """Guards that an older object is this very one, and returns the real thing."""
+        if older := self.older(value):
+            self.guards.identity(older.source, older.value)
+            return older.value
+        return value
+
+    def identical(self, first: object, second: object) -> bool:
+        if first is not second and (one := self._older.get(id(first))) and (other := self._older.get(id(second))):
+            if type(one.value) is type(other.value) and not is_permanent(first):
+                self.guards.require(f"{one.source.code} is not {other.source.code}")
+        return first is second
+
+    def rely_on_identity(self, older: Older) -> None:
+        """Two objects that differ now could be one in a later call, and then a write to either would show in both."""
+        self._unaliased_types.add(type(older.value))
+
+    def guard_aliasing(self) -> None:
+        for kind in self._unaliased_types:
+            group = {id(older.value): older.source for older in self._older.values() if type(older.value) is kind}
+            if len(group) > 1:
+                self.guards.distinct(list(group.values()))
+
+    # Reads and writes
+
+    def query(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function that only reads older state, and has the guards call it again. It needs older arguments."""
+        if not all(is_atom(arg) or self.older(arg) for arg in (*args, *kwargs.values())):
+            raise Unsupported(f"`{name_of(function)}` is given an object that was made during the call")
+        if any(isinstance(arg, FakeTensor) for arg in (*args, *kwargs.values())):
+            raise Unsupported(f"`{name_of(function)}` is given a tensor")
+        args, kwargs, constant = tuple(map(self.pin, args)), {k: self.pin(v) for k, v in kwargs.items()}, self.guards.constant
+        try:
+            value = self.pin(function)(*args, **kwargs)
+        except Exception as error:
+            raise Unsupported(f"`{name_of(function)}` raised {type(error).__name__}") from error
+        listed = [*map(constant, args), *([f"**{constant(kwargs)}"] if kwargs else [])]
+        return self.adopt(value, Source(f"{constant(function)}({', '.join(listed)})", f"{name_of(function)}()"))
+
+    def read_field(self, owner: Any, field: Any) -> Any:
+        """Reads through a slot or C-level descriptor. An unset one gives MISSING."""
+        older = self.older(owner)
+        if older is None:
+            return natively(field_or_missing, owner, field)
+        key = id(older), id(field)
+        if key not in self._fields:
+            value = natively(field_or_missing, older.value, field)
+            if value is MISSING:
+                self.guards.identity(self.guards.applied(field_or_missing, older.source, field), MISSING)
+            else:
+                value = self.adopt(value, _labelled(self.guards.applied(field.__get__, older.source), field))
+            self._fields[key] = value
+        return self._fields[key]
+
+    def write_field(self, owner: Any, field: Any, value: Any) -> None:
+        """MISSING deletes."""
+        method, args = (field.__delete__, (owner,)) if value is MISSING else (field.__set__, (owner, value))
+        older = self.older(owner)
+        if older is None:
+            natively(method, *args)
+            return
+        if field is not CELL_CONTENTS and "__slots__" not in vars(field.__objclass__):
+            raise Unsupported(f"the program assigns to `{field.__name__}` of an object from outside the call")
+        self._fields[id(older), id(field)] = value
+        self.log(older, method, *args)
+
+    def log(self, written: Older, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self.rely_on_identity(written)
+        self.effects.append(Effect(function, args, kwargs))
+
+
+CELL_CONTENTS: Any = vars(types.CellType)["cell_contents"]
+
+
+def attribute(source: Source, name: str) -> Source:
+    return Source(f"{source.code}.{name}", f"{source.label}.{name}")
+
+
+def _labelled(source: Source, field: Any) -> Source:
+    hidden = field.__name__ in ("__dict__", "cell_contents")
+    return source if hidden else Source(source.code, f"{source.label}.{field.__name__}")
+
+
+def field_or_missing(owner: object, field: Any) -> Any:
+    try:
+        return field.__get__(owner, type(owner))
+    except ValueError if field is CELL_CONTENTS else AttributeError:
+        return MISSING

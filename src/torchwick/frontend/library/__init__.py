@@ -1,0 +1,11 @@
+"""What the interpreter knows about functions that it cannot, or need not, interpret.
+
+Each is pure (run now, on safe arguments), a query (run now, and again by the guards), deferred (logged as an effect),
+or modelled. Any other native function is unknown, and ends the capture.
+"""
+
+from torchwick.frontend.library import deferred, objects, python, pytorch
+from torchwick.frontend.library.methods import call_native
+from torchwick.frontend.library.registry import HANDLERS
+
+__all__ = ["HANDLERS", "call_native", "deferred", "objects", "python", "pytorch"]

@@ -1,0 +1,95 @@
+"""Native functions and methods that are recognised by their owner or their name, and not one by one."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+from torchwick.errors import Unsupported
+from torchwick.frontend import attributes, bodies, containers, protocols, tensors
+from torchwick.frontend.generators import Generator
+from torchwick.frontend.library import objects
+from torchwick.frontend.plain import as_key, by_value
+from torchwick.frontend.values import ATOM_TYPES, MISSING, name_of, natively
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+_PURE_MODULES = ("math", "cmath", "unicodedata")
+_VIEW_TYPES = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if tensors.is_operator(function):
+        return tensors.call_operator(vm, function, *args, **kwargs)
+    result = MISSING
+    if type(function) is not types.BuiltinFunctionType:
+        result = _call_method(vm, function, *args, **kwargs)
+    elif function.__name__ == "__new__":
+        result = objects.allocate(vm, function.__self__, *args, **kwargs)
+    elif getattr(function.__self__, "__name__", None) in _PURE_MODULES:
+        result = natively(function, *by_value(vm, args), **by_value(vm, kwargs))
+    if result is MISSING:
+        raise Unsupported(f"`{name_of(function)}` is native code whose effects are unknown")
+    return result
+
+
+def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner, name = method.__objclass__, method.__name__
+    if name == "__getattribute__":
+        return attributes.native_getattribute(vm, method, receiver, *args)
+    if name in ("__setattr__", "__delattr__"):
+        attributes.native_setattr(vm, method, receiver, *args)
+        return None
+    if name == "__get__":
+        instance = MISSING if args[0] is None else args[0]
+        return attributes.native_get(vm, owner, receiver, instance, args[1] if args[1:] else vm.classes.type_of(instance))
+    if owner in containers.OWNERS:
+        return containers.call_method(vm, method, receiver, *args, **kwargs)
+    if owner in ATOM_TYPES or owner is slice:
+        return _call_on_atom(vm, method, receiver, args, kwargs)
+    if vm.heap.older(receiver):
+        return MISSING
+    if type(receiver) is Generator:
+        return _call_on_generator(vm, receiver, name, args)
+    if issubclass(owner, BaseException) and name in ("__init__", "with_traceback"):
+        return natively(method, receiver, *args, **kwargs)
+    if issubclass(owner, BaseException) and name in ("__str__", "__repr__"):
+        return natively(method, by_value(vm, receiver))
+    if issubclass(owner, _VIEW_TYPES):
+        return _call_on_view(vm, method, receiver, args)
+    if owner is re.Match or (name in ("__iter__", "__next__") and protocols.is_native_iterator(vm, receiver)):
+        return natively(method, receiver, *by_value(vm, args))
+    return MISSING
+
+
+def _call_on_atom(vm: Interpreter, method: Any, receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = method.__name__
+    if name in ("__enter__", "__exit__"):
+        return MISSING
+    if name == "join":
+        args = (protocols.all_items(vm, *args),)
+    elif name == "__getitem__":
+        args = (containers.as_position(vm, *args),)
+    return natively(method, by_value(vm, receiver), *by_value(vm, args), **by_value(vm, kwargs))
+
+
+def _call_on_generator(vm: Interpreter, generator: Generator, name: str, args: tuple[Any, ...]) -> Any:
+    if name == "throw":
+        error = args[1] if args[1:] and args[1] is not None else args[0]
+        error = vm.call(error) if isinstance(error, type) else error
+        return generator.throw(error) if isinstance(error, BaseException) and not vm.heap.older(error) else MISSING
+    if name == "__next__":
+        return generator.send(None)
+    return getattr(generator, name)(*args) if name in ("send", "close", "__iter__") else MISSING
+
+
+def _call_on_view(vm: Interpreter, method: Any, view: Any, args: tuple[Any, ...]) -> Any:
+    name = method.__name__
+    if name in ("__iter__", "__reversed__", "__len__"):
+        return natively(method, view)
+    if name == "__contains__":
+        is_keys = isinstance(view, _VIEW_TYPES[0])
+        return natively(method, view, as_key(vm, *args)) if is_keys else vm.call_body(bodies.contains, view, *args)
+    return natively(getattr(by_value(vm, view), name), *by_value(vm, args))

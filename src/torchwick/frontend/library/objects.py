@@ -1,0 +1,245 @@
+"""Classes and instances: making them, testing them, and the methods that all objects inherit."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import functools
+import operator
+import types
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torchwick.errors import Unsupported
+from torchwick.frontend import attributes, bodies, containers, protocols
+from torchwick.frontend.heap import CELL_CONTENTS
+from torchwick.frontend.library.registry import handles, handles_each
+from torchwick.frontend.plain import by_value
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Super, name_of, natively
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+# Their `__new__` makes an empty object, whatever the arguments.
+EMPTY_AT_FIRST = (object, list, dict, set, collections.OrderedDict, collections.deque, types.SimpleNamespace)
+
+
+@handles(type.__call__)
+def instantiate(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if vm.classes.lookup(cls, "__del__") is not MISSING:
+        raise Unsupported(f"`{name_of(cls)}` has a finalizer")
+    new, init = attributes.get_attribute(vm, cls, "__new__"), vm.classes.lookup(cls, "__init__")
+    if (args or kwargs) and new is object.__new__ and init is object.__init__:
+        raise Raised(TypeError(f"{cls.__name__}() takes no arguments"))
+    instance = vm.call(new, cls, *args, **kwargs)
+    if vm.classes.is_subclass(vm.classes.type_of(instance), cls):
+        vm.call(attributes.special_method(vm, instance, "__init__"), *args, **kwargs)
+    return instance
+
+
+def allocate(vm: Interpreter, base: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """`base.__new__(cls, ...)`, or MISSING if what that does is unknown."""
+    if base in EMPTY_AT_FIRST or base is collections.defaultdict:
+        return natively(base.__new__, cls)
+    if base is tuple or base is frozenset:
+        collect = protocols.all_items if base is tuple else containers.as_keys
+        return natively(base.__new__, cls, *(collect(vm, arg) for arg in args))
+    if issubclass(base, BaseException):
+        return natively(base.__new__, cls, *args)
+    if base in ATOM_TYPES:
+        return natively(base.__new__, cls, *by_value(vm, args), **by_value(vm, kwargs))
+    if base is functools.partial:
+        return natively(base.__new__, cls, *args, **kwargs) if type(args[0]) is not base else MISSING
+    if base in (operator.itemgetter, operator.attrgetter):
+        return base(*by_value(vm, args))
+    if base in (staticmethod, classmethod, types.MethodType, types.MappingProxyType) and cls is base:
+        # These would look inside an older object, or let the program do so.
+        is_safe = base is types.MethodType or not vm.heap.older(args[0])
+        return natively(base, *args) if is_safe else MISSING
+    return MISSING
+
+
+@handles(object.__init__, object.__init_subclass__)
+def do_nothing(vm: Interpreter, /, *args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@handles(types.SimpleNamespace.__init__)
+def fill_namespace(vm: Interpreter, namespace: Any, /, **kwargs: Any) -> None:
+    containers.call_method(vm, dict.update, attributes.instance_dict(vm, namespace), **kwargs)
+
+
+@handles(type)
+def type_of(vm: Interpreter, value: Any, *class_body: Any) -> Any:
+    if class_body:
+        raise Unsupported("the program defines a class")
+    return vm.classes.type_of(value)
+
+
+@handles(super)
+def make_super(vm: Interpreter, *args: Any) -> Super:
+    if not args and (frame := vm.frame) and frame.code.co_argcount and "__class__" in frame.code.co_freevars:
+        first = frame.code.co_varnames[0]
+        instance = frame.locals[first]
+        instance = vm.heap.read_field(instance, CELL_CONTENTS) if first in frame.code.co_cellvars else instance
+        args = vm.heap.read_field(frame.locals["__class__"], CELL_CONTENTS), instance
+    return Super(*args)
+
+
+@handles_each(isinstance, issubclass)
+def test_class(builtin: Any, vm: Interpreter, subject: Any, wanted: Any) -> bool:
+    if isinstance(wanted, tuple | types.UnionType):
+        options = wanted if isinstance(wanted, tuple) else wanted.__args__
+        return any(test_class(builtin, vm, subject, vm.heap.constant(option) if options is not wanted else option) for option in options)
+    if builtin is isinstance and vm.classes.type_of(subject) is wanted:
+        return True
+    hook = "__instancecheck__" if builtin is isinstance else "__subclasscheck__"
+    return protocols.truth(vm, protocols.invoke(vm, wanted, hook, subject))
+
+
+def _claimed_class(vm: Interpreter, instance: Any) -> type:
+    cls = vm.classes.type_of(instance)
+    if vm.classes.lookup(cls, "__class__") is not vars(object)["__class__"]:
+        raise Unsupported(f"`{name_of(cls)}` pretends to be another class")
+    return cls
+
+
+@handles(type.__instancecheck__)
+def is_instance(vm: Interpreter, cls: type, instance: Any) -> bool:
+    return vm.classes.is_subclass(_claimed_class(vm, instance), cls)
+
+
+@handles(type.__subclasscheck__)
+def is_subclass(vm: Interpreter, cls: type, candidate: Any) -> bool:
+    if not isinstance(candidate, type):
+        raise Raised(TypeError("issubclass() arg 1 must be a class"))
+    return vm.classes.is_subclass(candidate, cls)
+
+
+@handles(abc.ABCMeta.__instancecheck__)
+def is_abstract_instance(vm: Interpreter, cls: type, instance: Any) -> Any:
+    return vm.heap.query(issubclass, _claimed_class(vm, instance), cls)
+
+
+@handles(abc.ABCMeta.__subclasscheck__)
+def is_abstract_subclass(vm: Interpreter, cls: type, candidate: Any) -> Any:
+    return vm.heap.query(issubclass, candidate, cls)
+
+
+@handles(getattr)
+def get_or_default(vm: Interpreter, owner: Any, name: str, default: Any = MISSING) -> Any:
+    if default is MISSING:
+        return attributes.get_attribute(vm, owner, _attribute_name(name))
+    found = attributes.find_attribute(vm, owner, _attribute_name(name))
+    return default if found is MISSING else found
+
+
+def _attribute_name(name: Any) -> str:
+    if type(name) is not str:
+        raise Unsupported(f"an attribute name is a `{type(name).__name__}`")
+    return name
+
+
+@handles(hasattr)
+def has_attribute(vm: Interpreter, owner: Any, name: str) -> bool:
+    return attributes.find_attribute(vm, owner, _attribute_name(name)) is not MISSING
+
+
+@handles(setattr, delattr)
+def change_attribute(vm: Interpreter, owner: Any, name: str, value: Any = MISSING) -> None:
+    attributes.set_attribute(vm, owner, _attribute_name(name), value)
+
+
+@handles(vars)
+def namespace_of(vm: Interpreter, owner: Any) -> Any:
+    return attributes.get_attribute(vm, owner, "__dict__")
+
+
+@handles(callable)
+def is_callable(vm: Interpreter, value: Any) -> bool:
+    return vm.classes.lookup(vm.classes.type_of(value), "__call__") is not MISSING
+
+
+@handles(id)
+def identity(vm: Interpreter, value: Any) -> int:
+    return id(vm.heap.pin(value))
+
+
+@handles(object.__hash__)
+def identity_hash(vm: Interpreter, value: Any) -> int:
+    return object.__hash__(vm.heap.pin(value))
+
+
+@handles(object.__eq__)
+def default_equals(vm: Interpreter, first: Any, second: Any) -> Any:
+    return vm.heap.identical(first, second) or NotImplemented
+
+
+@handles(object.__ne__)
+def default_differs(vm: Interpreter, first: Any, second: Any) -> Any:
+    return vm.call_body(bodies.differs, first, second)
+
+
+@handles(types.MethodType.__eq__)
+def methods_equal(vm: Interpreter, first: Any, second: Any) -> Any:
+    if type(second) is not types.MethodType:
+        return NotImplemented
+    return vm.heap.identical(first.__func__, second.__func__) and vm.heap.identical(first.__self__, second.__self__)
+
+
+@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+def unordered(vm: Interpreter, first: Any, second: Any) -> Any:
+    return NotImplemented
+
+
+@handles(object.__str__)
+def default_text(vm: Interpreter, value: Any) -> Any:
+    return vm.call(repr, value)
+
+
+@handles(object.__format__)
+def default_format(vm: Interpreter, value: Any, spec: str) -> Any:
+    if spec:
+        raise Raised(TypeError(f"unsupported format string passed to {vm.classes.type_of(value).__name__}.__format__"))
+    return vm.call(str, value)
+
+
+@handles_each(type.__repr__, type.__or__, type.__ror__, types.UnionType.__or__)
+def on_classes(method: Any, vm: Interpreter, *args: Any) -> Any:
+    return natively(method, *by_value(vm, args))
+
+
+# Callable objects
+
+
+@handles(functools.partial.__call__)
+def call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, first, keywords = (vm.heap.read_field(partial, vars(functools.partial)[name]) for name in ("func", "args", "keywords"))
+    return vm.call(function, *first, *args, **(vm.shadows.contents(keywords) | kwargs))
+
+
+@handles(staticmethod.__call__)
+def call_static(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vm.call(vm.heap.read_field(method, vars(staticmethod)["__func__"]), *args, **kwargs)
+
+
+@handles(types.FunctionType.__call__, types.MethodType.__call__, types.BuiltinFunctionType.__call__, operator.call)
+def call_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vm.call(function, *args, **kwargs)
+
+
+@handles(attributes.CACHED_FUNCTION.__call__, weakref.ref.__call__)
+def call_as_query(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cached function's body runs once either way; after that it only looks its answer up."""
+    return vm.heap.query(function, *args, **kwargs)
+
+
+@handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
+def call_getter(vm: Interpreter, getter: Any, owner: Any) -> Any:
+    def pick(key: Any) -> Any:
+        if type(getter) is operator.itemgetter:
+            return protocols.get_item(vm, owner, key)
+        return functools.reduce(functools.partial(attributes.get_attribute, vm), key.split("."), owner)
+
+    picked = [pick(key) for key in by_value(vm, vm.heap.pin(getter).__reduce__()[1])]
+    return picked[0] if len(picked) == 1 else tuple(picked)

@@ -1,0 +1,243 @@
+"""Builtins, and the native parts of the standard library."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import importlib
+import itertools
+import math
+import operator
+import re
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torchwick.errors import Unsupported
+from torchwick.frontend import attributes, bodies, containers, imports, protocols
+from torchwick.frontend.library.registry import handles, handles_each
+from torchwick.frontend.plain import as_key, by_value, is_plain
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, natively
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+
+@handles_each(chr, ord, bin, hex, oct, ascii, divmod, re.compile, re.match, re.search, re.fullmatch, re.escape)
+def pure(function: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    return natively(function, *by_value(vm, args), **by_value(vm, kwargs))
+
+
+@handles_each(sys.getrecursionlimit, sys.getfilesystemencoding)
+def query(function: Any, vm: Interpreter) -> Any:
+    return vm.heap.query(function)
+
+
+handles(importlib.import_module)(imports.import_module)
+
+# Conversions, and other builtins that only call a special method
+
+_SPECIAL_METHODS = {len: "len", abs: "abs", repr: "repr", round: "round", operator.index: "index"}
+_SPECIAL_METHODS |= {getattr(operator, name): name for name in ("abs", "neg", "pos", "invert", "setitem", "delitem")}
+
+
+@handles_each(*_SPECIAL_METHODS)
+def through_special_method(function: Any, vm: Interpreter, owner: Any, *args: Any) -> Any:
+    return protocols.invoke(vm, owner, f"__{_SPECIAL_METHODS[function]}__", *args)
+
+
+@handles_each(int, float, str)
+def convert(kind: type, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and type(args[0]) not in ATOM_TYPES:
+        method = attributes.special_method(vm, args[0], f"__{kind.__name__}__")
+        if method is not MISSING:
+            return vm.call(method)
+    return pure(kind, vm, *args, **kwargs)
+
+
+@handles(bool, operator.truth)
+def to_bool(vm: Interpreter, value: Any = False) -> bool:
+    return protocols.truth(vm, value)
+
+
+@handles(format)
+def format_value(vm: Interpreter, value: Any, spec: str = "") -> Any:
+    return natively(format, value, spec) if type(value) in ATOM_TYPES else protocols.invoke(vm, value, "__format__", spec)
+
+
+@handles(hash)
+def hash_of(vm: Interpreter, value: Any) -> Any:
+    return protocols.invoke(vm, value, "__hash__")
+
+
+@handles(slice)
+def make_slice(vm: Interpreter, *parts: Any) -> Any:
+    return natively(slice, *parts)
+
+
+@handles(range)
+def make_range(vm: Interpreter, *bounds: Any) -> Any:
+    return natively(range, *(containers.as_position(vm, bound) for bound in bounds))
+
+
+# Operators
+
+
+def _register_operators() -> None:
+    for name in "add and floordiv lshift matmul mul mod or pow rshift sub truediv xor".split():  # noqa: SIM905
+        handles(getattr(operator, f"__{name}__"))(lambda vm, a, b, name=name: protocols.binary(vm, name, a, b))
+        handles(getattr(operator, f"__i{name}__"))(lambda vm, a, b, name=name: protocols.binary(vm, name, a, b, True))
+    for name in ("lt", "le", "eq", "ne", "gt", "ge"):
+        handles(getattr(operator, name))(lambda vm, a, b, name=name: protocols.compare(vm, name, a, b))
+    handles(pow)(lambda vm, *args: protocols.binary(vm, "pow", *args) if len(args) == 2 else pure(pow, vm, *args))
+    handles(operator.getitem)(protocols.get_item)
+    handles(operator.contains)(protocols.contains)
+    handles(operator.not_)(lambda vm, value: not protocols.truth(vm, value))
+    handles(operator.is_)(lambda vm, a, b: vm.heap.identical(a, b))
+    handles(operator.is_not)(lambda vm, a, b: not vm.heap.identical(a, b))
+
+
+_register_operators()
+
+# Iteration
+
+handles(iter)(protocols.get_iterator)
+
+
+@handles(next)
+def next_item(vm: Interpreter, iterator: Any, default: Any = MISSING) -> Any:
+    if default is MISSING:
+        return protocols.invoke(vm, iterator, "__next__")
+    item = protocols.advance(vm, iterator)
+    return default if item is MISSING else item
+
+
+@handles(reversed)
+def backwards(vm: Interpreter, sequence: Any) -> Any:
+    if type(sequence) is tuple or type(sequence) in ATOM_TYPES:
+        return natively(reversed, sequence)
+    method = attributes.special_method(vm, sequence, "__reversed__")
+    return vm.call_body(bodies.iterate_backwards, sequence) if method is MISSING else vm.call(method)
+
+
+@handles(tuple)
+def make_tuple(vm: Interpreter, iterable: Any = ()) -> Any:
+    return iterable if type(iterable) is tuple else tuple(protocols.all_items(vm, iterable))
+
+
+@handles_each(zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise, itertools.cycle)
+def over_iterables(kind: Any, vm: Interpreter, *iterables: Any, **options: Any) -> Any:
+    return natively(kind, *(protocols.items(vm, iterable) for iterable in iterables), **options)
+
+
+@handles_each(enumerate, itertools.islice, itertools.combinations, itertools.permutations)
+def over_one_iterable(kind: Any, vm: Interpreter, iterable: Any, *args: Any, **options: Any) -> Any:
+    return natively(kind, protocols.items(vm, iterable), *by_value(vm, args), **by_value(vm, options))
+
+
+@handles(vars(itertools.chain)["from_iterable"])
+def chain_all(vm: Interpreter, cls: type, iterables: Any) -> Any:
+    return itertools.chain.from_iterable(map(functools.partial(protocols.items, vm), protocols.items(vm, iterables)))
+
+
+@handles(itertools.repeat)
+def repeat(vm: Interpreter, item: Any, *times: Any) -> Any:
+    return natively(itertools.repeat, item, *by_value(vm, times))
+
+
+handles_each(itertools.count)(pure)
+
+
+@handles(map)
+def map_items(vm: Interpreter, function: Any, *iterables: Any) -> Any:
+    return natively(map, functools.partial(vm.call, function), *(protocols.items(vm, iterable) for iterable in iterables))
+
+
+@handles_each(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
+def select_items(kind: Any, vm: Interpreter, test: Any, iterable: Any) -> Any:
+    return kind(lambda item: protocols.truth(vm, item if test is None else vm.call(test, item)), protocols.items(vm, iterable))
+
+
+@handles(itertools.accumulate)
+def accumulate(vm: Interpreter, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+    step = functools.partial(vm.call, operator.add if func is None else func)
+    return itertools.accumulate(protocols.items(vm, iterable), step, initial=initial)
+
+
+_BODIES = {any: bodies.any_of, all: bodies.all_of, min: bodies.minimum, max: bodies.maximum, functools.reduce: bodies.fold}
+
+
+@handles_each(*_BODIES)
+def through_body(function: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    return vm.call_body(_BODIES[function], *args, **kwargs)
+
+
+@handles_each(sum, math.prod)
+def fold_numbers(function: Any, vm: Interpreter, iterable: Any, *start: Any, **named_start: Any) -> Any:
+    """Numbers go to the real function, which may round less than a plain loop."""
+    values = protocols.all_items(vm, iterable)
+    if all(type(value) in ATOM_TYPES for value in (*values, *start, *named_start.values())):
+        return natively(function, values, *start, **named_start)
+    return vm.call_body(bodies.total if function is sum else bodies.product, values, *start, **named_start)
+
+
+@handles(sorted)
+def sort(vm: Interpreter, iterable: Any, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    values = protocols.all_items(vm, iterable)
+    ranks = values if key is None else [vm.call(key, value) for value in values]
+    if not is_plain(vm, ranks):
+        ranks = list(map(functools.cmp_to_key(lambda a, b: -protocols.truth(vm, protocols.compare(vm, "lt", a, b))), ranks))
+    else:
+        ranks = by_value(vm, ranks)
+    order = natively(sorted, range(len(values)), key=ranks.__getitem__, reverse=protocols.truth(vm, reverse))
+    return [values[position] for position in order]
+
+
+# Exceptions in flight
+
+
+@handles(sys.exc_info)
+def exception_info(vm: Interpreter) -> Any:
+    if vm.handling is None:
+        raise Unsupported("the program asks for an exception from outside the call")
+    return type(vm.handling), vm.handling, None
+
+
+# Context variables. What the program sets is kept aside, and it must have reset them all by the time it returns.
+
+
+class _Token(NamedTuple):
+    earlier: Any
+
+
+@handles(contextvars.ContextVar.get)
+def get_variable(vm: Interpreter, variable: Any, default: Any = MISSING) -> Any:
+    if as_key(vm, variable) in vm.context:
+        return vm.context[variable]
+    if vm.heap.query(_has_value, variable, default is MISSING):
+        return vm.heap.query(contextvars.ContextVar.get, variable)
+    if default is MISSING:
+        raise Raised(LookupError(variable))
+    return default
+
+
+def _has_value(variable: Any, counting_default: bool) -> bool:
+    try:
+        return (variable.get() if counting_default else variable.get(MISSING)) is not MISSING
+    except LookupError:
+        return False
+
+
+@handles(contextvars.ContextVar.set)
+def set_variable(vm: Interpreter, variable: Any, value: Any) -> Any:
+    token = _Token(vm.context.get(as_key(vm, variable), MISSING))
+    vm.context[variable] = value
+    return token
+
+
+@handles(contextvars.ContextVar.reset)
+def reset_variable(vm: Interpreter, variable: Any, token: Any) -> None:
+    if type(token) is not _Token:
+        raise Unsupported("a context variable is reset with a token from outside the call")
+    vm.context[variable] = token.earlier
+    if token.earlier is MISSING:
+        del vm.context[variable]

@@ -1,0 +1,94 @@
+"""Makes the program's values safe to hand to native code, which could otherwise run Python code or read older state
+without the interpreter knowing."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Unsupported
+from torchwick.frontend.shadows import MAPPINGS, container_kind
+from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, from_parts, parts_of
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_TEXT_METHODS = ("__repr__", "__str__", "__format__")
+
+
+def snapshot(vm: Interpreter, value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """A deep copy of builtin containers. `leaf` decides about every other object."""
+    kind = type(value)
+    if kind in ATOM_TYPES:
+        return value
+    if kind is slice or (issubclass(kind, tuple) and type(kind.__eq__) in NATIVE_METHOD_TYPES):
+        return from_parts(kind, [snapshot(vm, part, leaf) for part in parts_of(value)])
+    if issubclass(kind, _VIEWS) and not vm.heap.older(value):
+        copies = [snapshot(vm, item, leaf) for item in value]
+        return value if issubclass(kind, _VIEWS[0]) else dict(copies).items() if issubclass(kind, _VIEWS[2]) else copies
+    if container_kind(value) is not kind:
+        return leaf(value)
+    contents = vm.shadows.contents(value)
+    if kind in MAPPINGS:
+        copied = {snapshot(vm, key, leaf): snapshot(vm, item, leaf) for key, item in contents.items()}
+        return kind(copied)
+    copies = [snapshot(vm, item, leaf) for item in contents]
+    return contents.copy() if kind in (set, frozenset) else kind(copies)
+
+
+def by_value(vm: Interpreter, value: Any) -> Any:
+    """For native code that may compare, print or compute with everything inside the value."""
+
+    def leaf(found: Any) -> Any:
+        kind = type(found)
+        if isinstance(found, enum.Enum) or (issubclass(kind, int | float | str) and _inherits_natively(vm, kind)):
+            return vm.heap.pin(found)
+        if isinstance(found, type) or kind in (types.BuiltinFunctionType, types.FunctionType, types.UnionType):
+            return vm.heap.pin(found)
+        if isinstance(found, BaseException) and not vm.heap.older(found) and _inherits_natively(vm, kind):
+            by_value(vm, found.args)
+            return found
+        if kind is FakeTensor:
+            raise Unsupported("the program needs a tensor's values in Python", "Keep the computation in tensors.")
+        raise Unsupported(f"native code is given a `{kind.__name__}` object, and what it does with it is unknown")
+
+    return snapshot(vm, value, leaf)
+
+
+def is_plain(vm: Interpreter, value: Any) -> bool:
+    try:
+        by_value(vm, value)
+    except Unsupported:
+        return False
+    return True
+
+
+def _inherits_natively(vm: Interpreter, kind: type) -> bool:
+    methods = (vm.classes.lookup(kind, name) for name in (*_TEXT_METHODS, "__eq__", "__hash__", "__lt__"))
+    return all(type(method) in NATIVE_METHOD_TYPES for method in methods)
+
+
+def as_key(vm: Interpreter, key: Any) -> Any:
+    """For native code that hashes the key and compares it."""
+    kind = type(key)
+    if kind in ATOM_TYPES or isinstance(key, type):
+        return key
+    if kind is FakeTensor:
+        if older := vm.heap.older(key):
+            vm.heap.rely_on_identity(older)
+        return key
+    hasher, comparer = vm.classes.lookup(kind, "__hash__"), vm.classes.lookup(kind, "__eq__")
+    if hasher is None or hasher is MISSING:
+        raise Raised(TypeError(f"unhashable type: '{kind.__name__}'"))
+    if not isinstance(key, enum.Enum) and not (type(hasher) is type(comparer) is types.WrapperDescriptorType):
+        raise Unsupported(f"a `{kind.__name__}` is used as a key, and it hashes or compares in Python")
+    if issubclass(kind, tuple):
+        for part in parts_of(key):
+            as_key(vm, part)
+    else:
+        vm.heap.pin(key)
+    return key

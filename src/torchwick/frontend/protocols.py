@@ -1,0 +1,172 @@
+"""Operators, truth and iteration, in terms of special methods."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Unsupported
+from torchwick.frontend import bodies
+from torchwick.frontend.attributes import find_attribute, special_method
+from torchwick.frontend.generators import Generator
+from torchwick.frontend.shadows import container_kind
+from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, natively
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+
+
+def invoke(vm: Interpreter, owner: Any, name: str, *args: Any) -> Any:
+    """Calls a special method that must exist."""
+    method = special_method(vm, owner, name)
+    if method is MISSING:
+        raise Raised(TypeError(f"'{vm.classes.type_of(owner).__name__}' object does not support {name}"))
+    return vm.call(method, *args)
+
+
+def truth(vm: Interpreter, value: Any) -> bool:
+    if type(value) in ATOM_TYPES or type(value) is tuple:
+        return bool(value)
+    for name in ("__bool__", "__len__"):
+        if (method := special_method(vm, value, name)) is not MISSING:
+            return truth(vm, vm.call(method))
+    return True
+
+
+def _first_answer(vm: Interpreter, left: Any, right: Any, own: list[str], reflected: str | None) -> Any:
+    """Asks the left operand and then the right, unless the right is a subclass, which gets the first word."""
+    attempts = [(left, name, right) for name in own]
+    left_class, right_class = vm.classes.type_of(left), vm.classes.type_of(right)
+    if reflected:
+        overrides = vm.classes.lookup(right_class, reflected) is not vm.classes.lookup(left_class, reflected)
+        takes_over = right_class is not left_class and vm.classes.is_subclass(right_class, left_class)
+        is_comparison = reflected.strip("_") in _MIRRORED
+        attempts.insert(-1 if takes_over and (overrides or is_comparison) else len(attempts), (right, reflected, left))
+    for owner, name, other in attempts:
+        method = vm.classes.lookup(vm.classes.type_of(owner), name)
+        if method is MISSING or _would_decline(method, other):
+            continue
+        if (result := invoke(vm, owner, name, other)) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _would_decline(method: Any, other: Any) -> bool:
+    """The operators of builtin values know only other builtin values."""
+    if type(method) not in NATIVE_METHOD_TYPES or method.__objclass__.__module__.startswith("torch._C"):
+        return False
+    if method.__objclass__ is object or method is str.__mod__ or method is list.__iadd__:
+        return False
+    kind = type(other)
+    if kind in ATOM_TYPES or container_kind(other) or issubclass(kind, int | float | str | tuple | type):
+        return False
+    return kind.__module__ != "builtins"
+
+
+def binary(vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
+        return natively(getattr(operator, f"__{name}__"), left, right)
+    own = [f"__i{name}__", f"__{name}__"] if in_place else [f"__{name}__"]
+    same_class = vm.classes.type_of(left) is vm.classes.type_of(right)
+    result = _first_answer(vm, left, right, own, None if same_class else f"__r{name}__")
+    return _no_operator(vm, name, left, right) if result is NotImplemented else result
+
+
+def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
+    if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
+        return natively(getattr(operator, name), left, right)
+    result = _first_answer(vm, left, right, [f"__{name}__"], f"__{_MIRRORED[name]}__")
+    if result is NotImplemented and name in ("eq", "ne"):
+        return vm.heap.identical(left, right) == (name == "eq")
+    return _no_operator(vm, name, left, right) if result is NotImplemented else result
+
+
+def _no_operator(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
+    kinds = " and ".join(repr(vm.classes.type_of(operand).__name__) for operand in (left, right))
+    if name == "mul" and FakeTensor in (type(left), type(right)):
+        raise Unsupported("a sequence is repeated by the value of a tensor")
+    raise Raised(TypeError(f"unsupported operand type(s) for {name}: {kinds}"))
+
+
+def get_item(vm: Interpreter, owner: Any, key: Any) -> Any:
+    if type(key) is int and (type(owner) is tuple or type(owner) in ATOM_TYPES):
+        return natively(operator.getitem, owner, key)
+    if isinstance(owner, type) and special_method(vm, owner, "__getitem__") is MISSING:
+        return vm.heap.query(operator.getitem, owner, key)
+    return invoke(vm, owner, "__getitem__", key)
+
+
+def contains(vm: Interpreter, container: Any, item: Any) -> bool:
+    method = special_method(vm, container, "__contains__")
+    return truth(vm, vm.call_body(bodies.contains, container, item) if method is MISSING else vm.call(method, item))
+
+
+def get_iterator(vm: Interpreter, iterable: Any) -> Any:
+    if type(iterable) in (tuple, range):
+        return iter(iterable)
+    if special_method(vm, iterable, "__iter__") is MISSING and special_method(vm, iterable, "__getitem__") is not MISSING:
+        return vm.call_body(bodies.iterate_by_index, iterable)
+    return invoke(vm, iterable, "__iter__")
+
+
+def is_native_iterator(vm: Interpreter, value: Any) -> bool:
+    """An iterator that the capture made out of builtin parts, which is therefore safe to advance."""
+    kind = type(value)
+    if kind is Generator or kind is _Driven:
+        return True
+    return type(vars(kind).get("__next__")) in NATIVE_METHOD_TYPES and vm.heap.older(value) is None
+
+
+def advance(vm: Interpreter, iterator: Any) -> Any:
+    """The next item, or MISSING."""
+    if is_native_iterator(vm, iterator):
+        return natively(next, iterator, MISSING)
+    try:
+        return invoke(vm, iterator, "__next__")
+    except Raised as raised:
+        if not isinstance(raised.error, StopIteration):
+            raise
+        return MISSING
+
+
+class _Driven:
+    """Lets native code advance an iterator that is written in Python."""
+
+    def __init__(self, vm: Interpreter, iterator: Any) -> None:
+        self._vm, self._iterator = vm, iterator
+
+    def __iter__(self) -> _Driven:
+        return self
+
+    def __next__(self) -> Any:
+        if (item := advance(self._vm, self._iterator)) is MISSING:
+            raise StopIteration
+        return item
+
+
+def items(vm: Interpreter, iterable: Any) -> Iterator[Any]:
+    """An iterator that host code and native code can use."""
+    iterator = get_iterator(vm, iterable)
+    return iterator if is_native_iterator(vm, iterator) else _Driven(vm, iterator)
+
+
+def all_items(vm: Interpreter, iterable: Any) -> list[Any]:
+    found = []
+    iterator = get_iterator(vm, iterable)
+    while (item := advance(vm, iterator)) is not MISSING:
+        vm.count_step()
+        found.append(item)
+    return found
+
+
+def entries(vm: Interpreter, mapping: Any) -> list[tuple[Any, Any]] | None:
+    """A mapping's entries, as `**` and `dict.update` take them; None if it is no mapping."""
+    if issubclass(type(mapping), dict) and vm.classes.lookup(type(mapping), "__iter__") is dict.__iter__:
+        return list(dict.items(vm.shadows.contents(mapping)))
+    if (keys := find_attribute(vm, mapping, "keys")) is MISSING:
+        return None
+    return [(key, get_item(vm, mapping, key)) for key in all_items(vm, vm.call(keys))]

@@ -1,0 +1,136 @@
+"""Writes the function that ends a compiled call: it rebuilds the objects that escape, replays effects, and returns."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Unsupported
+from torchwick.frontend.guards import Source
+from torchwick.frontend.heap import CELL_CONTENTS, Effect, Heap, field_or_missing
+from torchwick.frontend.library.objects import EMPTY_AT_FIRST
+from torchwick.frontend.shadows import container_kind
+from torchwick.frontend.values import (
+    MISSING,
+    NATIVE_METHOD_TYPES,
+    from_parts,
+    is_atom,
+    is_frozen_class,
+    is_permanent,
+    parts_of,
+)
+from torchwick.pysource import FunctionWriter, tuple_of
+
+Finish = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
+
+_FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+
+
+class Rebuilder:
+    """New objects are remade as they were when the capture ended, without `__init__`, keeping identity and cycles."""
+
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
+        self._writer = FunctionWriter("finish")
+        self._names: dict[int, tuple[str, object]] = {}
+        self._unfilled: collections.deque[Callable[[], None]] = collections.deque()
+        self.tensors: list[FakeTensor] = []  # the graph's outputs
+        self.sources: list[Source] = []  # of the older objects that it needs
+
+    def build(self, result: Any) -> Finish:
+        """The function takes the graph's outputs, and the values of `sources`."""
+        effects, returned = [self._effect(effect) for effect in self._heap.effects], self._expression(result)
+        while self._unfilled:
+            self._unfilled.popleft()()
+        self._writer.lines += [*effects, f"return {returned}"]
+        return self._writer.build(["outputs", "older"])
+
+    def _effect(self, effect: Effect) -> str:
+        named = ", ".join(f"{name!r}: {self._expression(value)}" for name, value in effect.kwargs.items())
+        arguments = [*map(self._expression, effect.args), *([f"**{{{named}}}"] if named else [])]
+        return f"{self._writer.constant(effect.function)}({', '.join(arguments)})"
+
+    def _call(self, function: Any, *values: Any) -> str:
+        return self._effect(Effect(function, values, {}))
+
+    def _expression(self, value: Any) -> str:
+        if is_atom(value) or is_permanent(value):
+            return self._writer.constant(value)
+        if id(value) not in self._names:
+            code, name = self._making(value), f"o{len(self._names)}"
+            self._names[id(value)] = name, value
+            self._writer.lines.append(f"{name} = {code}")
+        return self._names[id(value)][0]
+
+    def _making(self, value: Any) -> str:
+        """Mutable objects are made empty, and filled later, when whatever refers back to them has a name."""
+        kind = type(value)
+        if older := self._heap.older(value):
+            self.sources.append(older.source)
+            return f"older[{len(self.sources) - 1}]"
+        if kind is FakeTensor:
+            self.tensors.append(value)
+            return f"outputs[{len(self.tensors) - 1}]"
+        if kind is tuple:
+            return tuple_of(map(self._expression, value))
+        if kind is types.MethodType:
+            is_native = type(value.__func__) in NATIVE_METHOD_TYPES
+            return self._call(value.__func__.__get__, value.__self__) if is_native else self._call(kind, value.__func__, value.__self__)
+        self._unfilled.append(functools.partial(self._fill, value))
+        if kind is slice or issubclass(kind, tuple):
+            return self._call(from_parts, kind, parts_of(value))
+        if kind is frozenset:
+            return self._call(frozenset, tuple(value))
+        if kind is types.CellType:
+            return self._call(kind)
+        if kind is types.FunctionType:
+            return self._call(kind, value.__code__, value.__globals__, None, None, value.__closure__)
+        if kind is functools.partial:
+            return self._effect(Effect(kind, (value.func, *value.args), value.keywords))
+        if kind is collections.deque:
+            return self._call(kind, (), value.maxlen)
+        base = next(cls for cls in kind.__mro__ if is_frozen_class(cls))
+        is_ours = kind.__module__.startswith("torchwick.frontend")
+        if is_ours or base is collections.deque or not (base in (*EMPTY_AT_FIRST, collections.defaultdict) or issubclass(base, BaseException)):
+            raise Unsupported(f"a {kind.__name__.lower()} that the call made outlives it", "Turn it into a list or a tuple.")
+        return self._call(base.__new__, kind, *(value.args if isinstance(value, BaseException) else ()))
+
+    def _fill(self, value: Any) -> None:
+        lines, kind = self._writer.lines, container_kind(value)
+
+        def do(function: Any, *args: Any) -> None:
+            lines.append(self._call(function, value, *args))
+
+        if kind in (dict, collections.OrderedDict):
+            for key, item in kind.items(value):
+                do(kind.__setitem__, key, item)
+        elif kind in (list, set, collections.deque):
+            do(set.update if kind is set else kind.extend, tuple(kind.__iter__(value)))
+        for field in _fields_of(value):
+            if (found := field_or_missing(value, field)) is not MISSING:
+                do(field.__set__, found)
+        if type(value).__dictoffset__:
+            namespace = object.__getattribute__(value, "__dict__")
+            entries = ", ".join(f"{self._expression(key)}: {self._expression(item)}" for key, item in namespace.items())
+            if entries:
+                lines.append(f"{self._call(object.__getattribute__, value, '__dict__')}.update({{{entries}}})")
+
+
+def _fields_of(value: Any) -> list[Any]:
+    """The descriptors of the state that is in neither the object's dict nor its items."""
+    kind = type(value)
+    if kind is types.CellType:
+        return [CELL_CONTENTS]
+    if kind is types.FunctionType:
+        return [vars(kind)[name] for name in (*_FUNCTION_PARTS, "__annotations__")]
+    slots = [field for cls in kind.__mro__ if "__slots__" in vars(cls) for field in vars(cls).values()]
+    fields = [field for field in slots if type(field) is types.MemberDescriptorType]
+    if isinstance(value, collections.defaultdict):
+        fields.append(vars(collections.defaultdict)["default_factory"])
+    if isinstance(value, BaseException):
+        fields += [vars(BaseException)[name] for name in ("__context__", "__cause__", "__suppress_context__")]
+    return fields

@@ -1,0 +1,89 @@
+"""Calls into PyTorch. They run for real, on fakes, and the dispatch layers record what they do."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchwick import torch_private
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Unsupported
+from torchwick.frontend.plain import snapshot
+from torchwick.frontend.values import Raised, name_of
+from torchwick.ir.graph import leaves
+from torchwick.ops import own
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
+
+# These reach a tensor's memory, history or identity without passing the dispatcher.
+_UNRECORDED = frozenset(
+    """tolist numpy data_ptr const_data_ptr untyped_storage storage_offset is_set_to set_ apply_ map_ map2_ as_subclass
+    requires_grad_ retain_grad detach_ is_inference is_pinned pin_memory record_stream rename_ from_numpy frombuffer
+    from_file new _make_subclass _make_wrapper_subclass _is_view _use_count _fix_weakref _from_blob _view_func
+    _view_func_unsafe _rev_view_func_unsafe _lazy_clone _dtensor__new__ _version __delitem__""".split()  # noqa: SIM905
+)
+# Given a list, these copy the values of any tensors in it behind the dispatcher's back.
+_FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"])
+_UNRECORDED_ATTRIBUTES = frozenset(["grad", "grad_fn", "grad_dtype", "is_leaf", "output_nr", "retains_grad", "volatile"])
+
+
+@functools.cache
+def _operator_ids() -> dict[int, Any]:
+    found = [getattr(space, name) for space in torch_private.OPERATOR_NAMESPACES for name in dir(space)]
+    return {id(function): function for function in found if type(function) is type(len)}
+
+
+def is_operator(function: Any) -> bool:
+    return id(function) in _operator_ids() or getattr(function, "__objclass__", None) is torch_private.TensorBase
+
+
+def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = function.__name__
+    if name in _UNRECORDED:
+        raise Unsupported(f"`{name}` reaches a tensor's memory or history, which a graph cannot record")
+
+    def leaf(value: Any) -> Any:
+        if type(value) is FakeTensor:
+            return value
+        if isinstance(value, torch.Generator | enum.Enum | type):
+            return vm.heap.pin(value)
+        raise Unsupported(f"`{name_of(function)}` is given a `{type(value).__name__}` object")
+
+    args, kwargs = snapshot(vm, (args, kwargs), leaf)
+    if name in _FROM_DATA and _lists_tensors([*args, *kwargs.values()], indexing=name.startswith("__")):
+        raise Unsupported("a tensor is made from a list that holds tensors", "Use torch.stack.")
+    return _recorded(vm, function, *args, **kwargs)
+
+
+def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
+    parts = [part for argument in arguments for part in (argument if indexing and type(argument) is tuple else [argument])]
+    return any(type(part) is not FakeTensor and any(True for _ in leaves(FakeTensor, part)) for part in parts)
+
+
+def _recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    vm.tracing.location = vm.user_location()
+    vm.count_step()
+    try:
+        with vm.dispatcher:
+            result = function(*args, **kwargs)
+    except Exception as error:
+        vm.note_tensor_error(error)
+        raise Raised(error.with_traceback(None)) from None
+    if any(type(tensor) is not FakeTensor for tensor in leaves(torch.Tensor, result)):
+        raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
+    return result
+
+
+def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
+    name = field.__name__
+    if name in _UNRECORDED_ATTRIBUTES or name.startswith("_"):
+        raise Unsupported(f"the program reads a tensor's `{name}`, which a graph does not track")
+    if name == "data":  # below autograd this would look like `detach`
+        return vm.tracing.handle(own.data, (tensor,), {})
+    if name in ("shape", "dtype", "device", "ndim"):
+        return field.__get__(tensor)
+    return _recorded(vm, field.__get__, tensor)

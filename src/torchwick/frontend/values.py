@@ -1,0 +1,101 @@
+"""The kinds of value that the interpreter tells apart. Values are plain Python objects, with fakes for tensors."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "MISSING"})()
+
+# Immutable, and guarded by value.
+ATOM_TYPES = frozenset(
+    [
+        *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, float, complex, str, bytes, range),
+        *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+        *(numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64, re.Pattern),
+    ]
+)
+NATIVE_METHOD_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+FIELD_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
+
+_IMMUTABLE_TYPE_FLAG = 1 << 8
+
+
+def is_atom(value: object) -> bool:
+    """Tuples and slices of atoms count too."""
+    kind = type(value)
+    if kind is tuple or kind is slice:
+        return all(map(is_atom, parts_of(value)))
+    return kind in ATOM_TYPES
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    return (value.start, value.stop, value.step) if type(value) is slice else tuple(tuple.__iter__(value))
+
+
+def from_parts(kind: Any, parts: Any) -> Any:
+    """Makes a slice or any kind of tuple, without running Python code."""
+    if kind is slice:
+        return slice(*parts)
+    return kind(parts) if hasattr(kind, "n_sequence_fields") or kind is torch.Size else tuple.__new__(kind, parts)
+
+
+def same_atom(first: Any, second: Any) -> bool:
+    """Stricter than `==`: 1 is not True or 1.0, 0.0 is not -0.0, and NaN is itself."""
+    kind = type(first)
+    if kind is not type(second):
+        return False
+    if kind is tuple or kind is slice:
+        mine, theirs = parts_of(first), parts_of(second)
+        return len(mine) == len(theirs) and all(map(same_atom, mine, theirs))
+    return repr(first) == repr(second) if issubclass(kind, float | complex | range | numpy.floating) else bool(first == second)
+
+
+def is_permanent(value: object) -> bool:
+    """Whether an object is known by its identity alone, and is never made during a capture."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        owner = type(value.__self__)  # type: ignore[attr-defined]
+        return issubclass(owner, types.NoneType | type | types.ModuleType) or owner.__module__ == "pybind11_builtins"
+    return issubclass(kind, (type, types.ModuleType, types.CodeType, types.UnionType, *NATIVE_METHOD_TYPES, *FIELD_TYPES))
+
+
+def is_frozen_class(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE_FLAG)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    module = getattr(function, "__module__", None)
+    return f"{module}.{name}" if module and module != "builtins" else str(name)
+
+
+class Super:
+    """The program's `super` objects. A real one would reject a stand-in."""
+
+    def __init__(self, start: type, instance: Any) -> None:
+        self.start, self.instance = start, instance
+
+
+class Raised(BaseException):
+    """An exception of the interpreted program, on its way to the program's handlers.
+
+    Being wrapped keeps it apart from a fault in the interpreter, which the program must never catch.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.frame: Any = None  # the innermost one that it has passed through
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls C code for the program, with arguments through which it can reach no Python code and no older state."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise Raised(error.with_traceback(None)) from None

@@ -33,7 +33,7 @@ _UNRECORDED_ATTRIBUTES = frozenset(["grad", "grad_fn", "grad_dtype", "is_leaf", 
 
 @functools.cache
 def _operator_ids() -> dict[int, Any]:
-    found = [getattr(space, name) for space in torch_private.OPERATOR_NAMESPACES for name in dir(space)]
+    found = [getattr(space, name) for space in torch_private.OPERATOR_NAMESPACES for name in {*dir(space)} - {*dir(object)}]
     return {id(function): function for function in found if type(function) is type(len)}
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torchwick import torch_private
+from torchwick import pyruntime, torch_private
 from torchwick.errors import GraphBreak, Location, TraceWarning, Unsupported, describe
 from torchwick.frontend.capture import Captured, GivenUp, Raises, capture
 from torchwick.frontend.guards import Check, Source
@@ -27,7 +27,6 @@ from torchwick.runtime.replay import Runner
 logger = logging.getLogger("torchwick")
 
 RECOMPILE_LIMIT = 64
-_EXTRA_RECURSION = 10_000
 
 # The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
 _compiling = threading.RLock()
@@ -127,7 +126,7 @@ class Compiler:
                 return variant
         if len(self._variants) >= self.settings.recompile_limit:
             return None
-        with _suited_to_compiling():
+        with pyruntime.suited_to_compiling():
             outcome = capture(self.target, args, kwargs)
             if isinstance(outcome, Raises):
                 return outcome
@@ -185,21 +184,6 @@ def reset_all() -> None:
     with _compiling:
         for compiler in list(_all_compilers):
             compiler.reset()
-
-
-@contextlib.contextmanager
-def _suited_to_compiling() -> Iterator[None]:
-    """Each call of the program, and each level of an expression, costs several frames of ours. And with a model library
-    loaded, one pass of the garbage collector takes as long as a whole capture."""
-    limit, collecting = sys.getrecursionlimit(), gc.isenabled()
-    sys.setrecursionlimit(limit + _EXTRA_RECURSION)
-    gc.disable()
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()
 
 
 @handles(Compiler.call)

@@ -12,6 +12,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchwick import pyruntime
 from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, bodies, containers, imports, protocols
 from torchwick.frontend.library.registry import handles, handles_each
@@ -27,9 +28,9 @@ def pure(function: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
     return natively(function, *by_value(vm, args), **by_value(vm, kwargs))
 
 
-@handles_each(sys.getrecursionlimit, sys.getfilesystemencoding)
-def query(function: Any, vm: Interpreter) -> Any:
-    return vm.heap.query(function)
+@handles(sys.getrecursionlimit)
+def recursion_limit(vm: Interpreter) -> Any:
+    return vm.heap.query(pyruntime.recursion_limit)
 
 
 handles(importlib.import_module)(imports.import_module)

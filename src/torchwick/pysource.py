@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,3 +36,11 @@ class FunctionWriter:
 
 def tuple_of(expressions: Iterable[str]) -> str:
     return "(" + "".join(f"{expression}, " for expression in expressions) + ")"
+
+
+def positional_names(function: Any, count: int) -> list[str]:
+    """What a function or module calls its first arguments, for messages and printed graphs."""
+    function = getattr(function, "forward", function)
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[isinstance(function, types.MethodType) : code.co_argcount] if code else ()
+    return [names[place] if place < len(names) else f"arg{place}" for place in range(count)]

@@ -68,10 +68,14 @@ def native_getattribute(vm: Interpreter, method: Any, owner: Any, name: str) -> 
     return _present(vm, owner, name, _native_lookup(vm, method.__objclass__, owner, name))
 
 
+def _is_ordinary(definer: type) -> bool:
+    return definer.__module__ in _ORDINARY_MODULES or definer is types.SimpleNamespace
+
+
 def _native_lookup(vm: Interpreter, definer: type, owner: Any, name: str) -> Any:
     if definer is super:
         return _super_lookup(vm, owner, name)
-    if definer.__module__ not in _ORDINARY_MODULES and not definer.__module__.startswith(("torch", "numpy")):
+    if not _is_ordinary(definer) and not definer.__module__.startswith(("torch", "numpy")):
         raise Unsupported(f"attributes of `{name_of(definer)}` objects come from native code")
     cls = vm.classes.type_of(owner)
     inherited = vm.classes.lookup(cls, name)
@@ -80,7 +84,9 @@ def _native_lookup(vm: Interpreter, definer: type, owner: Any, name: str) -> Any
     if definer is type:
         if (own := vm.classes.lookup(owner, name)) is not MISSING:
             return bind(vm, own, MISSING, owner)
-    elif (namespace := instance_dict(vm, owner)) is not None and (own := vm.shadows.get(namespace, name)) is not MISSING:
+    elif (namespace := instance_dict(vm, owner)) is not None and (
+        own := vm.shadows.get(namespace, name)
+    ) is not MISSING:
         return own
     if inherited is not MISSING:
         return bind(vm, inherited, owner, cls)
@@ -190,7 +196,7 @@ def set_attribute(vm: Interpreter, owner: Any, name: str, value: Any) -> None:
 
 
 def native_setattr(vm: Interpreter, method: Any, owner: Any, name: str, value: Any = MISSING) -> None:
-    if method.__objclass__.__module__ not in _ORDINARY_MODULES:
+    if not _is_ordinary(method.__objclass__):
         raise Unsupported(f"attributes of `{name_of(method.__objclass__)}` objects are set by native code")
     cls = vm.classes.type_of(owner)
     inherited = vm.classes.lookup(cls, name)

@@ -118,3 +118,11 @@ def update_by_items(mapping: Any, entries: Iterable[tuple[Any, Any]]) -> None:
 def differs(first: Any, second: Any) -> Any:
     equal = type(first).__eq__(first, second)
     return equal if equal is NotImplemented else not equal
+
+
+def cached_attribute(descriptor: Any, instance: Any, owner: type | None = None) -> Any:
+    if instance is None:
+        return descriptor
+    if descriptor.attrname not in vars(instance):
+        vars(instance)[descriptor.attrname] = descriptor.func(instance)
+    return vars(instance)[descriptor.attrname]

@@ -14,6 +14,7 @@ from torchwick.frontend.values import Raised
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph
 from torchwick.passes.aliasing import owners, written_inputs
+from torchwick.pysource import positional_names
 
 
 @dataclass
@@ -46,8 +47,10 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cap
     vm = Interpreter()
     try:
         with vm.modes.borrowed():
-            args, kwargs = _adopt_arguments(vm.heap, args, kwargs)
-            result = vm.call(vm.heap.adopt(function, Source(vm.heap.guards.constant(function), "self")), *args, **kwargs)
+            args, kwargs = _adopt_arguments(vm.heap, args, kwargs, positional_names(function, len(args)))
+            result = vm.call(
+                vm.heap.adopt(function, Source(vm.heap.guards.constant(function), "self")), *args, **kwargs
+            )
         return _finish(vm, result)
     except Unsupported as reason:
         return GivenUp(vm.heap.guards.build(), reason)
@@ -62,10 +65,11 @@ def _text_of(error: BaseException) -> str:
     return "".join(f": {part}" for part in error.args if type(part) is str)
 
 
-def _adopt_arguments(heap: Heap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    heap.guards.require(f"tuple({KWARGS.code}) == {heap.guards.constant(tuple(kwargs))}" if kwargs else f"not {KWARGS.code}")
-    named = {name: heap.adopt(value, Source(f"{KWARGS.code}[{name!r}]", name)) for name, value in kwargs.items()}
-    return heap.adopt_all(args, ARGS), named
+def _adopt_arguments(heap: Heap, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> Any:
+    heap.guards.require(f"len({ARGS}) == {len(args)}")
+    heap.guards.require(f"tuple({KWARGS}) == {heap.guards.constant(tuple(kwargs))}" if kwargs else f"not {KWARGS}")
+    placed = [heap.adopt(value, Source(f"{ARGS}[{place}]", names[place])) for place, value in enumerate(args)]
+    return placed, {name: heap.adopt(value, Source(f"{KWARGS}[{name!r}]", name)) for name, value in kwargs.items()}
 
 
 def _finish(vm: Interpreter, result: Any) -> Captured:
@@ -76,10 +80,7 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
     rebuilder = Rebuilder(vm.heap)
     finish = rebuilder.build(result)
     for generator in vm.generators:
-        if generator.needs_closing():
-            reason = Unsupported("a generator is left suspended inside a `try` or `with`", "Exhaust it or close it.")
-            reason.location = generator.frame.location
-            raise reason
+        generator.drop()
     graph = vm.tracing.graph
     graph.outputs = [vm.tracing.value_of(tensor) for tensor in rebuilder.tensors]
     check_graph(graph)

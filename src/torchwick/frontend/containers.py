@@ -105,7 +105,9 @@ def call_method(vm: Interpreter, method: Any, container: Any, /, *args: Any, **k
         return _call_defaultdict(vm, name, container, args, kwargs)
     if (result := _without_copying(vm, owner, name, container, args, kwargs)) is not MISSING:
         return result
-    methods = _MAPPING_METHODS if owner in MAPPINGS else _SET_METHODS if owner in (set, frozenset) else _SEQUENCE_METHODS
+    methods = (
+        _MAPPING_METHODS if owner in MAPPINGS else _SET_METHODS if owner in (set, frozenset) else _SEQUENCE_METHODS
+    )
     if name not in methods:
         return _call_comparing(vm, method, container, args, kwargs)
     roles = methods[name]

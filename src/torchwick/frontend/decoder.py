@@ -214,7 +214,11 @@ _TRANSLATIONS: dict[str, Translation] = {
     # Attributes, items and operators
     "LOAD_ATTR": _load_attribute,
     "LOAD_METHOD": lambda raw: [("get_attribute", raw.global_name()), _PUSH_NULL],
-    "LOAD_SUPER_ATTR": lambda raw: [("call_super", bool(raw.arg & 2)), ("get_attribute", raw.global_name(2)), *_null_if(raw.arg)],
+    "LOAD_SUPER_ATTR": lambda raw: [
+        ("call_super", bool(raw.arg & 2)),
+        ("get_attribute", raw.global_name(2)),
+        *_null_if(raw.arg),
+    ],
     "STORE_ATTR": _named("set_attribute"),
     "DELETE_ATTR": _named("delete_attribute"),
     "BINARY_SUBSCR": _fixed(("get_item", None)),
@@ -289,6 +293,9 @@ _TRANSLATIONS: dict[str, Translation] = {
     "BEFORE_WITH": _fixed(
         ("copy", 1), ("special", "__exit__"), ("swap", 2), ("special", "__enter__"), _PUSH_NULL, ("call", (0, ()))
     ),
-    "LOAD_SPECIAL": lambda raw: [("special", ("__enter__", "__exit__", "__aenter__", "__aexit__")[raw.arg]), _PUSH_NULL],
+    "LOAD_SPECIAL": lambda raw: [
+        ("special", ("__enter__", "__exit__", "__aenter__", "__aexit__")[raw.arg]),
+        _PUSH_NULL,
+    ],
     "WITH_EXCEPT_START": _fixed(("exit_with_exception", 5 if VERSION >= (3, 14) else 4)),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
@@ -10,6 +11,11 @@ from torchwick.frontend.values import Raised
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
+
+_FINDS_A_HANDLER = (
+    *("begin_handler", "load_global", "build_tuple", "match_exception", "jump_if_false"),
+    *("copy", "end_handler", "forbid_stop_iteration", "rethrow"),
+)
 
 
 class Generator:
@@ -59,17 +65,14 @@ class Generator:
     def _is_delegating(self) -> bool:
         return self._started and self.frame.program.instructions[self.frame.position - 2][0].startswith("send")
 
-    def needs_closing(self) -> bool:
-        """Whether dropping it would run some of its code."""
+    def drop(self) -> None:
+        """Eager closes it when its last reference goes. That moment is unknown, so closing must do nothing."""
         if self.frame.finished or not self._started:
-            return False
-        program, position = self.frame.program, self.frame.position - 1
-        # From 3.12 on, CPython wraps every generator in handlers of its own.
-        while handler := program.handler_at(position):
-            position = handler.target
-            if program.instructions[position][0] not in ("forbid_stop_iteration", "rethrow"):
-                return True
-        return False
+            return
+        program = self.frame.program
+        allowed = [step if step[0] in _FINDS_A_HANDLER else ("cleanup", None) for step in program.instructions]
+        self.frame.program = dataclasses.replace(program, instructions=allowed)
+        self.close()
 
     def _resume(self, error: BaseException | None) -> Any:
         if self._running:

@@ -23,7 +23,7 @@ class Source(NamedTuple):
     label: str  # the way that a person would write it
 
 
-ARGS, KWARGS = Source("args", "args"), Source("kwargs", "kwargs")
+ARGS, KWARGS = "args", "kwargs"
 
 
 class Guards:
@@ -70,7 +70,9 @@ class Guards:
     def kind_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
         """The dispatch keys stand for the layout, the kind of device, lazy conjugation and negation, and wrapping."""
         found, constant, keys = source.code, self.constant, torch_private.dispatch_keys
-        self.require(f"type({found}) is {constant(type(tensor))} and {constant(keys)}({found}) == {constant(keys(tensor))}")
+        self.require(
+            f"type({found}) is {constant(type(tensor))} and {constant(keys)}({found}) == {constant(keys(tensor))}"
+        )
 
     def type_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
         found, constant = source.code, self.constant
@@ -88,4 +90,4 @@ class Guards:
         """The function gives a tuple of values for each group of sources, or None when a guard fails."""
         result = tuple_of(tuple_of(source.code for source in group) for group in groups)
         body = [f" {line}" for line in (*self._writer.lines, f"return {result}")]
-        return self._writer.build([ARGS.code, KWARGS.code], ["try:", *body, "except Exception:", " return"])
+        return self._writer.build([ARGS, KWARGS], ["try:", *body, "except Exception:", " return"])

@@ -84,7 +84,9 @@ class Heap:
     def _adopt_tensor(self, tensor: torch.Tensor, source: Source) -> FakeTensor:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             self.guards.exact_type(source, type(tensor))
-            raise Unsupported(f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured")
+            raise Unsupported(
+                f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured"
+            )
         self.guards.kind_of_tensor(source, tensor)
         require_strided(tensor)
         self.guards.type_of_tensor(source, tensor)
@@ -149,7 +151,11 @@ class Heap:
             raise Unsupported(f"`{name_of(function)}` is given an object that was made during the call")
         if any(isinstance(arg, FakeTensor) for arg in (*args, *kwargs.values())):
             raise Unsupported(f"`{name_of(function)}` is given a tensor")
-        args, kwargs, constant = tuple(map(self.pin, args)), {k: self.pin(v) for k, v in kwargs.items()}, self.guards.constant
+        args, kwargs, constant = (
+            tuple(map(self.pin, args)),
+            {k: self.pin(v) for k, v in kwargs.items()},
+            self.guards.constant,
+        )
         try:
             value = self.pin(function)(*args, **kwargs)
         except Exception as error:

@@ -20,5 +20,7 @@ def import_module(vm: Interpreter, name: str, package: str | None = None) -> Any
     try:
         importlib.import_module(name)
     except Exception as error:
-        raise Unsupported(f"importing `{name}` raised {type(error).__name__}", "Import it outside the function.") from error
+        raise Unsupported(
+            f"importing `{name}` raised {type(error).__name__}", "Import it outside the function."
+        ) from error
     return vm.shadows.get(vm.heap.constant(sys.modules), name)

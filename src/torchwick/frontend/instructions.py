@@ -61,7 +61,9 @@ def swap(vm: Interpreter, frame: Frame, depth: int) -> None:
 @instruction
 def load_local(vm: Interpreter, frame: Frame, name: str) -> None:
     if name not in frame.locals:
-        raise Raised(UnboundLocalError(f"cannot access local variable '{name}' where it is not associated with a value"))
+        raise Raised(
+            UnboundLocalError(f"cannot access local variable '{name}' where it is not associated with a value")
+        )
     frame.stack.append(frame.locals[name])
 
 
@@ -98,7 +100,9 @@ def _defined(value: Any, name: str) -> Any:
 def load_cell(vm: Interpreter, frame: Frame, name: str) -> None:
     value = vm.heap.read_field(frame.locals[name], CELL_CONTENTS)
     if value is MISSING and name in frame.code.co_cellvars:
-        raise Raised(UnboundLocalError(f"cannot access local variable '{name}' where it is not associated with a value"))
+        raise Raised(
+            UnboundLocalError(f"cannot access local variable '{name}' where it is not associated with a value")
+        )
     frame.stack.append(_defined(value, name))
 
 
@@ -134,7 +138,9 @@ def delete_global(vm: Interpreter, frame: Frame, name: str) -> None:
 @instruction
 def import_module(vm: Interpreter, frame: Frame, name: str) -> None:
     level, wanted = frame.pop(2)
-    module = imports.import_module(vm, "." * level + name, vm.shadows.get(frame.globals, "__package__") if level else None)
+    module = imports.import_module(
+        vm, "." * level + name, vm.shadows.get(frame.globals, "__package__") if level else None
+    )
     frame.stack.append(module if wanted else imports.import_module(vm, name.partition(".")[0]))
 
 
@@ -401,7 +407,9 @@ def call_unpacked(vm: Interpreter, frame: Frame, _: None) -> None:
 @instruction
 def make_function(vm: Interpreter, frame: Frame, _: None) -> None:
     code = frame.stack.pop()
-    frame.stack.append(types.FunctionType(code, frame.globals, closure=tuple(types.CellType() for _ in code.co_freevars)))
+    frame.stack.append(
+        types.FunctionType(code, frame.globals, closure=tuple(types.CellType() for _ in code.co_freevars))
+    )
 
 
 @instruction
@@ -460,6 +468,12 @@ def send(vm: Interpreter, frame: Frame, target: int) -> None:
 def send_or_pop(vm: Interpreter, frame: Frame, target: int) -> None:
     if _delegate(vm, frame, target):
         del frame.stack[-2]
+
+
+@instruction
+def cleanup(vm: Interpreter, frame: Frame, _: None) -> None:
+    """Takes the place of the code that a dropped generator would run."""
+    raise Unsupported("a generator is left suspended inside a `try` or `with`", "Exhaust it or close it.")
 
 
 @instruction

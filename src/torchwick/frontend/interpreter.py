@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import sysconfig
 import types
 from typing import Any
@@ -42,6 +43,7 @@ class Interpreter:
         self.modes = Modes(self.heap)
         self.frame: Frame | None = None
         self.handling: BaseException | None = None  # as `sys.exception()` would say
+        self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
         self.context: dict[Any, Any] = {}  # the context variables that the program has set
         self.tensor_error: Unsupported | None = None
@@ -103,7 +105,9 @@ class Interpreter:
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > MOST_STEPS:
-            raise Unsupported(f"the program takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead.")
+            raise Unsupported(
+                f"the program takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead."
+            )
 
     def note_tensor_error(self, error: Exception) -> None:
         """An op may fail on fakes where it would not on data, so a capture that carries on past this is not kept."""

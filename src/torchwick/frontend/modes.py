@@ -23,7 +23,9 @@ AUTOCAST_FUNCTIONS: tuple[Any, ...] = (
 
 
 def _autocast_state() -> Any:
-    devices = tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _AUTOCAST_DEVICES)
+    devices = tuple(
+        (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _AUTOCAST_DEVICES
+    )
     return torch.is_autocast_cache_enabled(), devices
 
 

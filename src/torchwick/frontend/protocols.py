@@ -108,7 +108,10 @@ def contains(vm: Interpreter, container: Any, item: Any) -> bool:
 def get_iterator(vm: Interpreter, iterable: Any) -> Any:
     if type(iterable) in (tuple, range):
         return iter(iterable)
-    if special_method(vm, iterable, "__iter__") is MISSING and special_method(vm, iterable, "__getitem__") is not MISSING:
+    if (
+        special_method(vm, iterable, "__iter__") is MISSING
+        and special_method(vm, iterable, "__getitem__") is not MISSING
+    ):
         return vm.call_body(bodies.iterate_by_index, iterable)
     return invoke(vm, iterable, "__iter__")
 

@@ -79,7 +79,11 @@ class Rebuilder:
             return tuple_of(map(self._expression, value))
         if kind is types.MethodType:
             is_native = type(value.__func__) in NATIVE_METHOD_TYPES
-            return self._call(value.__func__.__get__, value.__self__) if is_native else self._call(kind, value.__func__, value.__self__)
+            return (
+                self._call(value.__func__.__get__, value.__self__)
+                if is_native
+                else self._call(kind, value.__func__, value.__self__)
+            )
         self._unfilled.append(functools.partial(self._fill, value))
         if kind is slice or issubclass(kind, tuple):
             return self._call(from_parts, kind, parts_of(value))
@@ -95,8 +99,14 @@ class Rebuilder:
             return self._call(kind, (), value.maxlen)
         base = next(cls for cls in kind.__mro__ if is_frozen_class(cls))
         is_ours = kind.__module__.startswith("torchwick.frontend")
-        if is_ours or base is collections.deque or not (base in (*EMPTY_AT_FIRST, collections.defaultdict) or issubclass(base, BaseException)):
-            raise Unsupported(f"a {kind.__name__.lower()} that the call made outlives it", "Turn it into a list or a tuple.")
+        if (
+            is_ours
+            or base is collections.deque
+            or not (base in (*EMPTY_AT_FIRST, collections.defaultdict) or issubclass(base, BaseException))
+        ):
+            raise Unsupported(
+                f"a {kind.__name__.lower()} that the call made outlives it", "Turn it into a list or a tuple."
+            )
         return self._call(base.__new__, kind, *(value.args if isinstance(value, BaseException) else ()))
 
     def _fill(self, value: Any) -> None:

@@ -28,12 +28,16 @@ _UNRECORDED = frozenset(
 )
 # Given a list, these copy the values of any tensors in it behind the dispatcher's back.
 _FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"])
-_UNRECORDED_ATTRIBUTES = frozenset(["grad", "grad_fn", "grad_dtype", "is_leaf", "output_nr", "retains_grad", "volatile"])
+_UNRECORDED_ATTRIBUTES = frozenset(
+    ["grad", "grad_fn", "grad_dtype", "is_leaf", "output_nr", "retains_grad", "volatile"]
+)
 
 
 @functools.cache
 def _operator_ids() -> dict[int, Any]:
-    found = [getattr(space, name) for space in torch_private.OPERATOR_NAMESPACES for name in {*dir(space)} - {*dir(object)}]
+    found = [
+        getattr(space, name) for space in torch_private.OPERATOR_NAMESPACES for name in {*dir(space)} - {*dir(object)}
+    ]
     return {id(function): function for function in found if type(function) is type(len)}
 
 
@@ -60,7 +64,9 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
-    parts = [part for argument in arguments for part in (argument if indexing and type(argument) is tuple else [argument])]
+    parts = [
+        part for argument in arguments for part in (argument if indexing and type(argument) is tuple else [argument])
+    ]
     return any(type(part) is not FakeTensor and any(True for _ in leaves(FakeTensor, part)) for part in parts)
 
 

@@ -53,7 +53,11 @@ def same_atom(first: Any, second: Any) -> bool:
     if kind is tuple or kind is slice:
         mine, theirs = parts_of(first), parts_of(second)
         return len(mine) == len(theirs) and all(map(same_atom, mine, theirs))
-    return repr(first) == repr(second) if issubclass(kind, float | complex | range | numpy.floating) else bool(first == second)
+    return (
+        repr(first) == repr(second)
+        if issubclass(kind, float | complex | range | numpy.floating)
+        else bool(first == second)
+    )
 
 
 def is_permanent(value: object) -> bool:
@@ -62,7 +66,9 @@ def is_permanent(value: object) -> bool:
     if kind is types.BuiltinFunctionType:
         owner = type(value.__self__)  # type: ignore[attr-defined]
         return issubclass(owner, types.NoneType | type | types.ModuleType) or owner.__module__ == "pybind11_builtins"
-    return issubclass(kind, (type, types.ModuleType, types.CodeType, types.UnionType, *NATIVE_METHOD_TYPES, *FIELD_TYPES))
+    return issubclass(
+        kind, (type, types.ModuleType, types.CodeType, types.UnionType, *NATIVE_METHOD_TYPES, *FIELD_TYPES)
+    )
 
 
 def is_frozen_class(cls: type) -> bool:

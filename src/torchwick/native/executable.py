@@ -49,7 +49,9 @@ def _wrapper(stretch: Stretch, roots: Roots, tensors: list[Value], run: Any) -> 
     written = {*stretch.outputs, *(roots[target] for target in targets)}
     for value in stretch.outputs:
         shape, strides, dtype = map(writer.constant, (value.type.shape, value.type.strides, value.type.dtype))
-        writer.lines.append(f"{names[value]} = {writer.constant(torch.empty_strided)}({shape}, {strides}, dtype={dtype})")
+        writer.lines.append(
+            f"{names[value]} = {writer.constant(torch.empty_strided)}({shape}, {strides}, dtype={dtype})"
+        )
     if run is not None:
         # Asking for a writable address would make a copy-on-write tensor copy itself.
         addresses = [f"{names[value]}.{'' if value in written else 'const_'}data_ptr()" for value in tensors]

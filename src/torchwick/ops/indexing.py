@@ -123,5 +123,3 @@ class AdvancedIndex:
                 value = index[at.point[len(before) : end]].to(torch.int64)
                 point[dim] = _position(where(value < 0, value + x.shape[dim], value), x.shape[dim])
         return x[[point[dim] for dim in range(x.type.ndim)]]
-
-

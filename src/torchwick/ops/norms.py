@@ -68,7 +68,11 @@ def layer_norm(
     wide = widened(x)
     variance, centre = moments(wide, list(range(-len(shape), 0)))
     scale = (variance + eps).rsqrt()
-    return _contiguous_as(x, _affine((wide - centre) * scale, weight, bias, shape)), centre.to(x.dtype), scale.to(x.dtype)
+    return (
+        _contiguous_as(x, _affine((wide - centre) * scale, weight, bias, shape)),
+        centre.to(x.dtype),
+        scale.to(x.dtype),
+    )
 
 
 @composite(aten.native_group_norm.default)

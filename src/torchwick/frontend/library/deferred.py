@@ -36,7 +36,9 @@ def defer_warning(vm: Interpreter, message: Any, category: Any = None, stackleve
     assert frame is not None
     for _ in range(stacklevel - 1):
         frame = frame.caller or frame
-    vm.heap.effects.append(Effect(_warn, (by_value(vm, message), category or UserWarning, *frame.location, frame.globals), {}))
+    vm.heap.effects.append(
+        Effect(_warn, (by_value(vm, message), category or UserWarning, *frame.location, frame.globals), {})
+    )
 
 
 def _warn(message: Any, category: type[Warning], file: str, line: int, namespace: dict[str, Any]) -> None:

@@ -44,7 +44,9 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
         return None
     if name == "__get__":
         instance = MISSING if args[0] is None else args[0]
-        return attributes.native_get(vm, owner, receiver, instance, args[1] if args[1:] else vm.classes.type_of(instance))
+        return attributes.native_get(
+            vm, owner, receiver, instance, args[1] if args[1:] else vm.classes.type_of(instance)
+        )
     if owner in containers.OWNERS:
         return containers.call_method(vm, method, receiver, *args, **kwargs)
     if owner in ATOM_TYPES or owner is slice:

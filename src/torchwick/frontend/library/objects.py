@@ -90,7 +90,10 @@ def make_super(vm: Interpreter, *args: Any) -> Super:
 def test_class(builtin: Any, vm: Interpreter, subject: Any, wanted: Any) -> bool:
     if isinstance(wanted, tuple | types.UnionType):
         options = wanted if isinstance(wanted, tuple) else wanted.__args__
-        return any(test_class(builtin, vm, subject, vm.heap.constant(option) if options is not wanted else option) for option in options)
+        return any(
+            test_class(builtin, vm, subject, vm.heap.constant(option) if options is not wanted else option)
+            for option in options
+        )
     if builtin is isinstance and vm.classes.type_of(subject) is wanted:
         return True
     hook = "__instancecheck__" if builtin is isinstance else "__subclasscheck__"
@@ -209,12 +212,20 @@ def on_classes(method: Any, vm: Interpreter, *args: Any) -> Any:
     return natively(method, *by_value(vm, args))
 
 
+@handles(functools.cached_property.__get__)
+def cached_attribute(vm: Interpreter, *args: Any) -> Any:
+    """Before Python 3.12 the real one takes a lock."""
+    return vm.call_body(bodies.cached_attribute, *args)
+
+
 # Callable objects
 
 
 @handles(functools.partial.__call__)
 def call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function, first, keywords = (vm.heap.read_field(partial, vars(functools.partial)[name]) for name in ("func", "args", "keywords"))
+    function, first, keywords = (
+        vm.heap.read_field(partial, vars(functools.partial)[name]) for name in ("func", "args", "keywords")
+    )
     return vm.call(function, *first, *args, **(vm.shadows.contents(keywords) | kwargs))
 
 

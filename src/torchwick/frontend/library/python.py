@@ -62,7 +62,9 @@ def to_bool(vm: Interpreter, value: Any = False) -> bool:
 
 @handles(format)
 def format_value(vm: Interpreter, value: Any, spec: str = "") -> Any:
-    return natively(format, value, spec) if type(value) in ATOM_TYPES else protocols.invoke(vm, value, "__format__", spec)
+    return (
+        natively(format, value, spec) if type(value) in ATOM_TYPES else protocols.invoke(vm, value, "__format__", spec)
+    )
 
 
 @handles(hash)
@@ -150,12 +152,16 @@ handles_each(itertools.count)(pure)
 
 @handles(map)
 def map_items(vm: Interpreter, function: Any, *iterables: Any) -> Any:
-    return natively(map, functools.partial(vm.call, function), *(protocols.items(vm, iterable) for iterable in iterables))
+    return natively(
+        map, functools.partial(vm.call, function), *(protocols.items(vm, iterable) for iterable in iterables)
+    )
 
 
 @handles_each(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 def select_items(kind: Any, vm: Interpreter, test: Any, iterable: Any) -> Any:
-    return kind(lambda item: protocols.truth(vm, item if test is None else vm.call(test, item)), protocols.items(vm, iterable))
+    return kind(
+        lambda item: protocols.truth(vm, item if test is None else vm.call(test, item)), protocols.items(vm, iterable)
+    )
 
 
 @handles(itertools.accumulate)
@@ -164,7 +170,13 @@ def accumulate(vm: Interpreter, iterable: Any, func: Any = None, *, initial: Any
     return itertools.accumulate(protocols.items(vm, iterable), step, initial=initial)
 
 
-_BODIES = {any: bodies.any_of, all: bodies.all_of, min: bodies.minimum, max: bodies.maximum, functools.reduce: bodies.fold}
+_BODIES = {
+    any: bodies.any_of,
+    all: bodies.all_of,
+    min: bodies.minimum,
+    max: bodies.maximum,
+    functools.reduce: bodies.fold,
+}
 
 
 @handles_each(*_BODIES)
@@ -186,7 +198,9 @@ def sort(vm: Interpreter, iterable: Any, *, key: Any = None, reverse: Any = Fals
     values = protocols.all_items(vm, iterable)
     ranks = values if key is None else [vm.call(key, value) for value in values]
     if not is_plain(vm, ranks):
-        ranks = list(map(functools.cmp_to_key(lambda a, b: -protocols.truth(vm, protocols.compare(vm, "lt", a, b))), ranks))
+        ranks = list(
+            map(functools.cmp_to_key(lambda a, b: -protocols.truth(vm, protocols.compare(vm, "lt", a, b))), ranks)
+        )
     else:
         ranks = by_value(vm, ranks)
     order = natively(sorted, range(len(values)), key=ranks.__getitem__, reverse=protocols.truth(vm, reverse))
@@ -198,9 +212,12 @@ def sort(vm: Interpreter, iterable: Any, *, key: Any = None, reverse: Any = Fals
 
 @handles(sys.exc_info)
 def exception_info(vm: Interpreter) -> Any:
-    if vm.handling is None:
+    if vm.handling is not None:
+        return type(vm.handling), vm.handling, None
+    vm.heap.guards.require(f"({vm.heap.guards.constant(sys.exception)}() is None) is {not vm.caller_is_handling}")
+    if vm.caller_is_handling:
         raise Unsupported("the program asks for an exception from outside the call")
-    return type(vm.handling), vm.handling, None
+    return None, None, None
 
 
 # Context variables. What the program sets is kept aside, and it must have reset them all by the time it returns.

@@ -35,7 +35,9 @@ def emit_attention(emitter: Emitter, kernel: Attention, parallel: bool) -> None:
             nest = nests.Nest(order, position, tile.lanes)
             nests.emit_nest(emitter, nest, place, value, {position: panel.range, key: (0, visible)})
 
-        panel.multiply(kernel.keys, key, (0, visible), [kernel.depth], panel.pack(kernel.queries, [kernel.depth]), scores)
+        panel.multiply(
+            kernel.keys, key, (0, visible), [kernel.depth], panel.pack(kernel.queries, [kernel.depth]), scores
+        )
         logit = score * kernel.scale if kernel.bias is None else score * kernel.scale + kernel.bias
         update(score, where(nonneg(position.index - key.index), logit, -math.inf) if kernel.causal else logit)
         peak = reduce("max", [key], score)
@@ -45,4 +47,6 @@ def emit_attention(emitter: Emitter, kernel: Attention, parallel: bool) -> None:
         update(total, 1 / where(weight.eq(0), 1, weight))
         panel.multiply(kernel.value, feature, (0, feature.extent), [key], scores, out, visible)
         result = (panel.cell(out, feature.index) * total).to(kernel.place.dtype)
-        nests.store_all(emitter, {feature: (0, feature.extent), position: panel.range}, kernel.place, result, tile.lanes)
+        nests.store_all(
+            emitter, {feature: (0, feature.extent), position: panel.range}, kernel.place, result, tile.lanes
+        )

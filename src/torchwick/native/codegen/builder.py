@@ -134,7 +134,9 @@ class Builder:
         self.block = outer
 
     @contextlib.contextmanager
-    def loop(self, start: Integer, stop: Integer, step: int = 1, carried: Sequence[tuple[str, str]] = ()) -> Iterator[Loop]:
+    def loop(
+        self, start: Integer, stop: Integer, step: int = 1, carried: Sequence[tuple[str, str]] = ()
+    ) -> Iterator[Loop]:
         """`carried` has (type, first value) pairs. A loop that carries values must make at least one pass."""
         counter, names = self._fresh(), [self._fresh() for _ in carried]
         loop = Loop(counter, list(names), Block(self.block.depth + 1))

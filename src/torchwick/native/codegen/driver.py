@@ -78,7 +78,9 @@ def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
         state = builder.call("ptr", "PyEval_SaveThread") if long else None
         if team:
             size = builder.emit(f"load i32, ptr {threads}")
-            builder.call("void", "GOMP_parallel", ("ptr", builder.refer(body)), ("ptr", table), ("i32", size), ("i32", 0))
+            builder.call(
+                "void", "GOMP_parallel", ("ptr", builder.refer(body)), ("ptr", table), ("i32", size), ("i32", 0)
+            )
         else:
             builder.do(f"call void {builder.refer(body)}(ptr {table})")
         if state:
@@ -114,5 +116,7 @@ def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team:
                 conditions.enter_context(builder.when(builder.emit(f"icmp ne i8 {held}, 0")))
             pointers = [scratch, *(builder.offset("i8", base(which), offset) for which, offset in arguments)]
             listed = ", ".join(f"ptr {pointer}" for pointer in pointers)
-            builder.do(f"call void {builder.refer(code.function)}(i64 {thread}, i64 {1 if alone else threads}, {listed})")
+            builder.do(
+                f"call void {builder.refer(code.function)}(i64 {thread}, i64 {1 if alone else threads}, {listed})"
+            )
     return builder.finish("run")

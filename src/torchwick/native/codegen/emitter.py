@@ -66,7 +66,9 @@ class Emitter:
         with builder.loop(start, stop, lanes or 1, carried) as loop:
             mask = None
             if lanes and (var.extent % lanes or var in self.stops):
-                left = builder.emit(f"trunc i64 {builder.integer('min', builder.integer('sub', stop, loop.counter), lanes)} to i32")
+                left = builder.emit(
+                    f"trunc i64 {builder.integer('min', builder.integer('sub', stop, loop.counter), lanes)} to i32"
+                )
                 mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {builder.splat('i32', left, lanes)}")
             self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask)
             yield loop
@@ -145,7 +147,9 @@ class Emitter:
             return instructions.apply("add", dtype, *parts)
         if factor == 1:
             return self._atom(atom, lanes, dtype)
-        return instructions.apply("mul", dtype, self.index(atom.index, lanes, dtype), literal(str(factor), dtype, lanes))
+        return instructions.apply(
+            "mul", dtype, self.index(atom.index, lanes, dtype), literal(str(factor), dtype, lanes)
+        )
 
     def _atom(self, atom: Atom, lanes: int, dtype: torch.dtype) -> str:
         instructions = Instructions(self.builder, lanes)
@@ -159,7 +163,9 @@ class Emitter:
             return instructions.cast(str(self._bindings[atom].value), torch.int64, dtype)
         element = register_type(dtype)
         steps = f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>"
-        return instructions.apply("add", dtype, self.builder.splat(element, self.index(atom.index, 0, dtype), lanes), steps)
+        return instructions.apply(
+            "add", dtype, self.builder.splat(element, self.index(atom.index, 0, dtype), lanes), steps
+        )
 
     def _floor_divide(self, quotient: Quotient, lanes: int, dtype: torch.dtype) -> str:
         instructions = Instructions(self.builder, lanes)
@@ -181,7 +187,9 @@ class Emitter:
             innermost = self._block(address.vars)
             near = Index.of(term for term in address.terms if self._block(term[0].vars) is innermost)
             step = near if near.terms else address
-            return self.builder.offset(memory_type(dtype), self.pointer(source, address - step, dtype), self.index(step))
+            return self.builder.offset(
+                memory_type(dtype), self.pointer(source, address - step, dtype), self.index(step)
+            )
 
         return self._once((source, address, dtype), address.vars, make)
 
@@ -260,9 +268,13 @@ class Emitter:
                 terms = [self.value(arg.to(dtype), width) for arg in scalar.args]
                 if len(terms) == 2 and dtype.is_floating_point:
                     return instructions.apply("fma", dtype, *terms, total)
-                return instructions.apply(kind, dtype, total, instructions.apply("mul", dtype, *terms) if terms[1:] else terms[0])
+                return instructions.apply(
+                    kind, dtype, total, instructions.apply("mul", dtype, *terms) if terms[1:] else terms[0]
+                )
             var, own_width = remaining[0], 0 if lanes or remaining[1:] else width
-            with self.loop(var, 0, self.stops.get(var, var.extent), own_width, [(instructions.type(dtype), total)]) as loop:
+            with self.loop(
+                var, 0, self.stops.get(var, var.extent), own_width, [(instructions.type(dtype), total)]
+            ) as loop:
                 updated, mask = fold(remaining[1:], loop.carried[0]), self._bindings[var].mask
                 loop.carried[0] = instructions.select(mask, dtype, updated, loop.carried[0]) if mask else updated
             return loop.carried[0]

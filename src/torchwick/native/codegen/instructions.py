@@ -93,7 +93,9 @@ class Instructions:
         if op == "neg":
             return self._plain("sub", dtype, self._number(0, dtype), *operands)
         if op == "abs":
-            return self.apply("max", dtype, *operands, self.apply("neg", dtype, *operands)) if sign == "s" else operands[0]
+            return (
+                self.apply("max", dtype, *operands, self.apply("neg", dtype, *operands)) if sign == "s" else operands[0]
+            )
         if op == "div":
             return self._divide(dtype, *operands)
         return self._plain("ashr" if op == "shr" else op, dtype, *operands)
@@ -109,7 +111,9 @@ class Instructions:
         return self.select(negates, dtype, self.apply("neg", dtype, dividend), quotient)
 
     def _change(self, instruction: str, value: str, source: str, result: str) -> str:
-        return self._builder.emit(f"{instruction} {vector(source, self._lanes)} {value} to {vector(result, self._lanes)}")
+        return self._builder.emit(
+            f"{instruction} {vector(source, self._lanes)} {value} to {vector(result, self._lanes)}"
+        )
 
     def bitcast(self, value: str, source: torch.dtype, result: torch.dtype) -> str:
         return self._change("bitcast", value, register_type(source), register_type(result))
@@ -143,7 +147,9 @@ class Instructions:
         if dtype == torch.float16:
             return self._change("fpext", self._change("bitcast", value, "i16", "half"), "half", "float")
         if dtype == torch.bfloat16:
-            bits = self.apply("shl", torch.int32, self._change("zext", value, "i16", "i32"), self._number(16, torch.int32))
+            bits = self.apply(
+                "shl", torch.int32, self._change("zext", value, "i16", "i32"), self._number(16, torch.int32)
+            )
             return self.bitcast(bits, torch.int32, torch.float32)
         return value
 

@@ -35,7 +35,9 @@ def emit_matmul(emitter: Emitter, kernel: Matmul, parallel: bool) -> None:
     last_weight = min(full_weight, 2 * panels.vectors_in_last_panel(tile, column) + 1)
     matrix_weight = blocks * (full_weight * (count - 1) + last_weight)
     own = builder.share(volume(batch) * matrix_weight)
-    with builder.loop(builder.integer("sdiv", own[0], matrix_weight), builder.divide_up(own[1], matrix_weight)) as matrix:
+    with builder.loop(
+        builder.integer("sdiv", own[0], matrix_weight), builder.divide_up(own[1], matrix_weight)
+    ) as matrix:
         bind_flat(emitter, batch, matrix.counter)
         with builder.loop(0, count) as number:
             is_last = builder.emit(f"icmp eq i64 {number.counter}, {count - 1}")
@@ -43,7 +45,8 @@ def emit_matmul(emitter: Emitter, kernel: Matmul, parallel: bool) -> None:
             before = builder.integer("mul", matrix.counter, matrix_weight)
             before = builder.integer("add", before, builder.integer("mul", number.counter, blocks * full_weight))
             first, last = (
-                builder.integer("min", builder.divide_up(builder.integer("sub", end, before), weight), blocks) for end in own
+                builder.integer("min", builder.divide_up(builder.integer("sub", end, before), weight), blocks)
+                for end in own
             )
             first = builder.integer("max", first, 0)
             with builder.when(builder.emit(f"icmp slt i64 {first}, {last}")):

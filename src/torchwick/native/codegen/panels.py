@@ -39,7 +39,9 @@ class Panel:
         emitter.bind(self._first, start)
         self._is_last = builder.emit(f"icmp eq i64 {number}, {panel_count(tile, column) - 1}")
         wide, narrow = (tiles.multiplier(tile, count) for count in (tile.vectors, vectors_in_last_panel(tile, column)))
-        self._multiplier = builder.emit(f"select i1 {self._is_last}, ptr {builder.refer(narrow)}, ptr {builder.refer(wide)}")
+        self._multiplier = builder.emit(
+            f"select i1 {self._is_last}, ptr {builder.refer(narrow)}, ptr {builder.refer(wide)}"
+        )
 
     def matrix(self, rows: int) -> str:
         """Scratch memory, rounded up to whole tiles."""

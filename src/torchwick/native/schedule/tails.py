@@ -48,7 +48,9 @@ def find_tails(stretch: Stretch, roots: Roots) -> dict[Value, Tail]:
     return tails
 
 
-def _grow(start: Value, stretch: Stretch, roots: Roots, readers: dict[Value, set[int]], taken: set[Value]) -> list[Value]:
+def _grow(
+    start: Value, stretch: Stretch, roots: Roots, readers: dict[Value, set[int]], taken: set[Value]
+) -> list[Value]:
     """Takes readers in program order, and keeps the longest run that has one result."""
     members, closed = [start], 1
     waiting = sorted(readers[start])

@@ -1,0 +1,88 @@
+"""Runs PyTorch's OpInfo database through torchwick, and prints how many entries got each verdict."""
+
+import argparse
+import collections
+import multiprocessing
+import multiprocessing.connection
+import os
+import random
+import sys
+import traceback
+import warnings
+
+import torch
+from checks import CHECKS
+from samples import entries, unwrap_seeding
+
+WRONG = "WRONG"
+SECONDS_PER_ENTRY = 600
+
+
+def judge(check, op, limit, answer, verbose):
+    try:
+        answer.send((CHECKS[check](op, limit), ""))
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        answer.send((WRONG, " ".join(f"{type(error).__name__}: {error}".split())[:200]))
+
+
+def start(check, op, options):
+    """In a process of its own, so that a crash costs one entry."""
+    context = multiprocessing.get_context("fork")
+    receiver, answer = context.Pipe(duplex=False)
+    child = context.Process(target=judge, args=(check, op, options.samples, answer, options.verbose))
+    child.start()
+    answer.close()
+    return receiver, child
+
+
+def verdicts(check, ops, options):
+    pending, running = list(reversed(ops.items())), {}
+    while pending or running:
+        while pending and len(running) < (os.cpu_count() or 1):
+            name, op = pending.pop()
+            receiver, child = start(check, op, options)
+            running[receiver] = name, child
+        for receiver in multiprocessing.connection.wait(running, SECONDS_PER_ENTRY) or list(running):
+            name, child = running.pop(receiver)
+            try:
+                yield name, *(receiver.recv() if receiver.poll() else (WRONG, "it hung"))
+            except EOFError:
+                yield name, WRONG, "the process crashed"
+            child.kill()
+            child.join()
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="conformance", description=__doc__)
+    parser.add_argument("names", nargs="*", help="the entries to run; all by default")
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--entries", type=int, help="run a seeded choice of this many entries")
+    parser.add_argument("--samples", type=int, help="run at most this many samples of each entry and dtype")
+    parser.add_argument("--verbose", action="store_true", help="name the entries under each verdict")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    unwrap_seeding()
+    known = entries()
+    if unknown := set(options.names) - known.keys():
+        parser.error(f"no such entry: {', '.join(sorted(unknown))}")
+    names = options.names or random.Random(0).sample(list(known), options.entries or len(known))
+    failed = False
+    for check in options.checks:
+        groups = collections.defaultdict(list)
+        for name, verdict, detail in verdicts(check, {name: known[name] for name in names}, options):
+            groups[verdict].append(name)
+            if verdict == WRONG:
+                print(f"{WRONG} {check} {name}: {detail}", flush=True)
+        print(f"{check}, {len(names)} entries")
+        for verdict, members in sorted(groups.items()):
+            listed = f": {' '.join(sorted(members))}" if options.verbose else ""
+            print(f"  {len(members):4} {len(members) / len(names):6.1%}  {verdict}{listed}", flush=True)
+        failed |= WRONG in groups
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

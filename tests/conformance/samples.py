@@ -1,0 +1,124 @@
+"""PyTorch's OpInfo database as plain calls, and what it means for a result to match eager's."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import noncontiguous_like
+from torch.utils import _pytree as pytree
+
+CUDA_ONLY = ("jiterator_",)
+UNINITIALISED = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+UNINITIALISED += ("resize_", "resize_as_")
+RELATIVE_TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-7, torch.complex128: 1e-7}
+
+
+def entries():
+    usable = [op for op in op_db if op.supports_dtype(torch.float32, "cpu") and not op.name.startswith(CUDA_ONLY)]
+    return {op.full_name: op for op in usable}
+
+
+def _seeded(op, *args, **kwargs):
+    return op(*args, **kwargs)
+
+
+def unwrap_seeding():
+    """OpInfo reseeds around random ops, which is no part of the op. Every run here is seeded from outside."""
+    from torch.testing._internal import common_methods_invocations
+
+    common_methods_invocations.wrapper_set_seed = _seeded
+
+
+@dataclass
+class Sample:
+    function: object  # of the tensors alone
+    tensors: list
+    has_values: bool
+
+    def fresh_tensors(self):
+        """Copies with the same strides and offsets, since an op may write to its arguments."""
+        return [_copy(tensor) for tensor in self.tensors]
+
+    def run(self, function):
+        tensors = self.fresh_tensors()
+        torch.manual_seed(0)
+        return function(*tensors), tensors
+
+    def assert_matches(self, got, want, values=True):
+        (got, got_structure), (want, want_structure) = pytree.tree_flatten(got), pytree.tree_flatten(want)
+        assert got_structure == want_structure, f"{got_structure}, not {want_structure}"
+        for mine, theirs in zip(got, want):
+            if not isinstance(theirs, torch.Tensor):
+                assert mine == theirs or (mine != mine and theirs != theirs), f"{mine}, not {theirs}"
+                continue
+            assert _metadata(mine) == _metadata(theirs), f"{_metadata(mine)}, not {_metadata(theirs)}"
+            if values and self.has_values:
+                _assert_close(mine, theirs)
+
+
+def _copy(tensor):
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        return tensor.clone()
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _metadata(tensor):
+    has_strides = tensor.layout == torch.strided and tensor.numel()
+    strides = [step for size, step in zip(tensor.shape, tensor.stride()) if size > 1] if has_strides else None
+    return tuple(tensor.shape), tensor.dtype, tensor.device, tensor.layout, strides, tensor.is_conj()
+
+
+def _assert_close(got, want):
+    """PyTorch's own tolerances. A sum may be reordered, so one rounding of the largest value is allowed on top."""
+    if want.layout != torch.strided or want.dtype == torch.complex32:
+        got, want = (tensor.to_dense().to(torch.complex64) for tensor in (got, want))
+    if not (want.is_floating_point() or want.is_complex()) or not want.numel():
+        assert torch.equal(got, want), f"{got}, not {want}"
+        return
+    rounding = torch.finfo(want.dtype).eps * float(want.abs().nan_to_num(0, 0, 0).max())
+    relative = RELATIVE_TOLERANCE.get(want.dtype, 1.3e-6)
+    torch.testing.assert_close(got, want, rtol=relative, atol=min(relative * 10, 1e-5) + rounding, equal_nan=True)
+
+
+def samples(op, dtype, limit, contiguous=True):
+    """At most `limit` of an entry's samples, the same on every run."""
+    torch.manual_seed(0)
+    found = list(op.sample_inputs("cpu", dtype))
+    if limit and len(found) > limit:
+        found = random.Random(op.full_name).sample(found, limit)
+    return [_as_sample(op, (given.input, *given.args), given.kwargs, contiguous) for given in found]
+
+
+def _as_sample(op, args, kwargs, contiguous):
+    places = []
+
+    def hollow(value):
+        if isinstance(value, torch.Tensor):
+            places.append(value.detach() if contiguous or value.layout != torch.strided else noncontiguous_like(value))
+            return _Place(len(places) - 1)
+        return _map(hollow, value)
+
+    template, call = hollow((args, kwargs)), op.op
+
+    def function(*tensors):
+        args, kwargs = _fill(template, tensors)
+        return call(*args, **kwargs)
+
+    return Sample(function, places, op.name not in UNINITIALISED)
+
+
+@dataclass
+class _Place:
+    number: int
+
+
+def _map(change, value):
+    if type(value) is dict:
+        return {key: change(item) for key, item in value.items()}
+    return type(value)([change(item) for item in value]) if type(value) in (list, tuple) else value
+
+
+def _fill(template, tensors):
+    return tensors[template.number] if type(template) is _Place else _map(lambda part: _fill(part, tensors), template)

@@ -1,0 +1,54 @@
+"""What a compile needs from the machine, and how compiled code behaves beside threads and forks."""
+
+import concurrent.futures
+import multiprocessing
+import pathlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracle import assert_compiled, assert_same
+from torch import nn
+
+import torchwick
+
+
+def test_a_fresh_process_needs_no_compiler_no_dynamo_and_no_sympy():
+    script = pathlib.Path(__file__).with_name("fresh_process.py")
+    finished = subprocess.run([sys.executable, script], env={"PATH": ""}, capture_output=True, text=True, check=False)
+    assert (finished.returncode, finished.stdout) == (0, "transformer\ncnn\n"), finished.stderr
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(96, 200), nn.GELU(), nn.LayerNorm(200), nn.Linear(200, 96)).requires_grad_(False)
+
+
+def test_threads_share_one_compile_and_no_working_memory():
+    model, inputs = mlp(), torch.randn(32, 70, 96)
+    compiled = torchwick.compile(model, fullgraph=True)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert_same(torch.stack(list(pool.map(compiled, inputs))), model(inputs))
+    assert_compiled(compiled, compiles=1, native=True)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads(threads):
+    model, x, usual = mlp(), torch.randn(70, 96), torch.get_num_threads()
+    compiled = torchwick.compile(model, fullgraph=True)
+    torch.set_num_threads(threads)
+    try:
+        assert_same(compiled(x), model(x))
+    finally:
+        torch.set_num_threads(usual)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_runs_compiled_code():
+    compiled, x = torchwick.compile(mlp(), fullgraph=True), torch.randn(70, 96)
+    want = compiled(x).tolist()
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(compiled(x).tolist() != want))
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0

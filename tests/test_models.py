@@ -49,6 +49,7 @@ def test_models_compile_whole_and_read_live_data(name):
     assert_compiled(compiled, compiles=1, native=True)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @torch.no_grad()
 def test_a_returned_cache_works_in_eager():
     model, ids = build("llama"), torch.randint(100, (1, 6))

@@ -25,11 +25,15 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 increment_versions: Callable[[Any], None] = _C._increment_version
+read_only_address: Callable[[torch.Tensor], int] = _C.TensorBase.const_data_ptr
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
     """A dispatch mode that does not load Dynamo, and that leaves the process-wide mode flags alone."""
+
+    def __init__(self) -> None:
+        pass
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -16,6 +17,13 @@ from samples import entries, unwrap_seeding
 
 WRONG = "WRONG"
 SECONDS_PER_ENTRY = 600
+
+
+class RaiseFaults(logging.Handler):
+    """torchwick logs a fault of its own and carries on, which here would hide it."""
+
+    def emit(self, record):
+        raise record.exc_info[1]
 
 
 def judge(check, op, limit, answer, verbose):
@@ -65,6 +73,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     unwrap_seeding()
+    logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
     known = entries()
     if unknown := set(options.names) - known.keys():
         parser.error(f"no such entry: {', '.join(sorted(unknown))}")

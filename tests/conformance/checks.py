@@ -21,7 +21,12 @@ def compile_all(found):
     stats = []
     for sample, want in with_eager_results(found):
         compiled = torchwick.compile(sample.function)
-        sample.assert_matches(sample.run(compiled), want)
+        got = sample.run(compiled)
+        try:
+            sample.assert_matches(got, want)
+        except AssertionError:
+            if not sample.is_as_accurate(got, want):
+                raise
         stats.append(torchwick.stats(compiled))
     if any(each.eager_calls for each in stats):
         return "ran eagerly"

@@ -56,6 +56,19 @@ class Sample:
             if values and self.has_values:
                 _assert_close(mine, theirs)
 
+    def is_as_accurate(self, got, want):
+        """Where a problem is ill-conditioned, eager is off too. Then both are measured against float64."""
+        self.assert_matches(got, want, values=False)
+        widened = [tensor.double() if tensor.is_floating_point() else tensor for tensor in self.fresh_tensors()]
+        torch.manual_seed(0)
+        exact = self.function(*widened), widened
+        for mine, theirs, truth in zip(*map(pytree.tree_leaves, (got, want, exact))):
+            if isinstance(truth, torch.Tensor) and not mine.allclose(theirs, 0, 0, equal_nan=True):
+                errors = [(tensor.double() - truth).abs().max() for tensor in (mine, theirs)]
+                if not (truth.is_floating_point() and errors[0] <= 4 * errors[1]):
+                    return False
+        return True
+
 
 def _copy(tensor):
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():

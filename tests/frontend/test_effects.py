@@ -79,7 +79,7 @@ def test_a_returned_closure_holds_real_tensors(wrap):
 
 @scenario(compiles=1)
 def test_printing_logging_and_warnings(wrap):
-    logger, stream = logging.Logger("effects"), io.StringIO()  # noqa: LOG001
+    logger, stream = logging.Logger("effects"), io.StringIO()
     logger.addHandler(logging.StreamHandler(stream))
 
     @wrap

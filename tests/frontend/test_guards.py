@@ -15,15 +15,15 @@ SCALE = 2
 
 @scenario(compiles=3)
 def test_globals_and_the_builtins_that_they_shadow(wrap):
-    global SCALE, abs
+    global SCALE
     SCALE = 2
     run = wrap(lambda x: abs(x - 2) * SCALE)
     seen = [run(X), run(X)]
     SCALE = torch.tensor(3.0)
     seen.append(run(X))
-    abs = torch.neg
+    globals()["abs"] = torch.neg
     seen.append(run(X))
-    del abs
+    del globals()["abs"]
     return [*seen, run(X)]
 
 

@@ -263,8 +263,9 @@ def standard_library(x):
 
 @construct
 def local_imports(x):
-    import torch.nn.functional as functional
     from math import tau
+
+    import torch.nn.functional as functional
 
     return functional.relu(x) * tau
 

@@ -139,5 +139,5 @@ class Functionalizing:
 
 def _intersect(first: TensorType, second: TensorType) -> bool:
     memory = numpy.empty(max(first.offset + first.span, second.offset + second.span), numpy.uint8)
-    views = [numpy.lib.stride_tricks.as_strided(memory[t.offset :], t.shape, t.strides) for t in (first, second)]
-    return bool(numpy.shares_memory(*views))
+    one, other = (numpy.lib.stride_tricks.as_strided(memory[t.offset :], t.shape, t.strides) for t in (first, second))
+    return bool(numpy.shares_memory(one, other))

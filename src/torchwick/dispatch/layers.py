@@ -27,7 +27,6 @@ class Dispatcher(torch_private.DispatchMode):
     """While it is entered, every ATen call on this thread goes to `top`, with fakes for all its tensors."""
 
     def __init__(self, top: Layer) -> None:
-        super().__init__()
         self.top = top
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:

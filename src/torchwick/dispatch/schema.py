@@ -69,7 +69,7 @@ def written_slots(op: Any, args: tuple[Any, ...]) -> tuple[Slot, ...]:
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors whose data or metadata a call changes."""
-    found = []
+    found: list[Any] = []
     for slot in written_slots(op, args):
         target = argument(slot, args, kwargs)
         found += target if isinstance(target, list | tuple) else [] if target is None else [target]

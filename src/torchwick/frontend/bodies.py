@@ -116,7 +116,8 @@ def update_by_items(mapping: Any, entries: Iterable[tuple[Any, Any]]) -> None:
 
 
 def differs(first: Any, second: Any) -> Any:
-    equal = type(first).__eq__(first, second)
+    cls: Any = type(first)
+    equal = cls.__eq__(first, second)
     return equal if equal is NotImplemented else not equal
 
 

@@ -52,8 +52,8 @@ def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cap
                 vm.heap.adopt(function, Source(vm.heap.guards.constant(function), "self")), *args, **kwargs
             )
         return _finish(vm, result)
-    except Unsupported as reason:
-        return GivenUp(vm.heap.guards.build(), reason)
+    except Unsupported as unsupported:
+        return GivenUp(vm.heap.guards.build(), unsupported)
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None

@@ -159,7 +159,7 @@ def _without_copying(vm: Interpreter, owner: type, name: str, container: Any, ar
     if name == "__contains__":
         return found is not MISSING
     if found is not MISSING:
-        return shadows.put(container, key, MISSING) if name == "__delitem__" else found  # type: ignore[func-returns-value]
+        return shadows.put(container, key, MISSING) if name == "__delitem__" else found
     if name == "get":
         return args[1] if args[1:] else None
     if name == "__getitem__" and (fallback := special_method(vm, container, "__missing__")) is not MISSING:

@@ -128,9 +128,9 @@ class Heap:
         return value
 
     def identical(self, first: object, second: object) -> bool:
-        if first is not second and (one := self._older.get(id(first))) and (other := self._older.get(id(second))):
-            if type(one.value) is type(other.value) and not is_permanent(first):
-                self.guards.require(f"{one.source.code} is not {other.source.code}")
+        one, other = self._older.get(id(first)), self._older.get(id(second))
+        if one and other and one is not other and type(one.value) is type(other.value) and not is_permanent(first):
+            self.guards.require(f"{one.source.code} is not {other.source.code}")
         return first is second
 
     def rely_on_identity(self, older: Older) -> None:
@@ -208,7 +208,8 @@ def _labelled(source: Source, field: Any) -> Source:
 
 
 def field_or_missing(owner: object, field: Any) -> Any:
+    unset = ValueError if field is CELL_CONTENTS else AttributeError
     try:
         return field.__get__(owner, type(owner))
-    except ValueError if field is CELL_CONTENTS else AttributeError:
+    except unset:
         return MISSING

@@ -69,9 +69,9 @@ class Interpreter:
             reason.location = reason.location or self.user_location()
             raise
         except Exception as fault:  # ours, since the program's own exceptions travel as `Raised`
-            reason = Unsupported(f"the interpreter could not follow this step ({type(fault).__name__}: {fault})")
-            reason.location = self.user_location()
-            raise reason from fault
+            lost = Unsupported(f"the interpreter could not follow this step ({type(fault).__name__}: {fault})")
+            lost.location = self.user_location()
+            raise lost from fault
         finally:
             self.frame = frame.caller
             self._depth -= 1

@@ -16,7 +16,7 @@ from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+DICT_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 
 
@@ -27,9 +27,15 @@ def snapshot(vm: Interpreter, value: Any, leaf: Callable[[Any], Any]) -> Any:
         return value
     if kind is slice or (issubclass(kind, tuple) and type(kind.__eq__) in NATIVE_METHOD_TYPES):
         return from_parts(kind, [snapshot(vm, part, leaf) for part in parts_of(value)])
-    if issubclass(kind, _VIEWS) and not vm.heap.older(value):
+    if issubclass(kind, DICT_VIEWS) and not vm.heap.older(value):
         copies = [snapshot(vm, item, leaf) for item in value]
-        return value if issubclass(kind, _VIEWS[0]) else dict(copies).items() if issubclass(kind, _VIEWS[2]) else copies
+        return (
+            value
+            if issubclass(kind, DICT_VIEWS[0])
+            else dict(copies).items()
+            if issubclass(kind, DICT_VIEWS[2])
+            else copies
+        )
     if container_kind(value) is not kind:
         return leaf(value)
     contents = vm.shadows.contents(value)

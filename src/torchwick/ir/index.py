@@ -128,7 +128,7 @@ class Index(metaclass=Interned):
             if isinstance(atom, Computed):
                 return Computed(on_data(atom.value), atom.extent).index if on_data else atom.index
             assert isinstance(atom, Var)
-            return values[atom] if atom in values else atom.index
+            return values.get(atom, atom.index)
 
         if not values and all(type(atom) is Var for atom, _ in self.terms):
             return self

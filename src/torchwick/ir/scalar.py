@@ -42,7 +42,7 @@ class Scalar(metaclass=Interned):
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any) -> None:
         self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
-        free: frozenset[Var] = frozenset().union(*(part.vars for part in (*args, *self.indices)))
+        free: frozenset[Var] = frozenset().union(*(arg.vars for arg in args), *(at.vars for at in self.indices))
         self.vars: frozenset[Var] = free.difference(self.bound)
 
     @property

@@ -23,6 +23,11 @@ class Target:
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 
+    @property
+    def tile_vectors(self) -> int:
+        """The width of a register tile, which leaves room for six rows."""
+        return self.registers // 8
+
 
 @functools.cache
 def host() -> Target:

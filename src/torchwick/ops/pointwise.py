@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from torchwick.ir.scalar import FLOATS, Number, Scalar, apply, call, const, where, working_dtype
+from torchwick.ir.scalar import DTYPES, FLOATS, Number, Scalar, apply, call, const, where, working_dtype
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides, vmath
 from torchwick.ops.movement import shaped_like
@@ -30,17 +30,19 @@ from torchwick.ops.table import (
 )
 
 _NUMBER = TensorType.dense(torch.float64, ())
+_WIDE_DTYPES = DTYPES - {torch.bfloat16, torch.float16}  # for formulas whose steps eager rounds one by one
 
 
 def pointwise(
     *ops: Any,
     compares: bool = False,
-    floats_only: bool = False,
+    dtypes: Collection[torch.dtype] = DTYPES,
     unrounded_numbers: bool = False,
     precondition: Callable[..., torch.Tensor | None] | None = None,
 ) -> Callable[[Definition], Definition]:
     """Registers a formula. Its tensors and its required numbers arrive as scalars of the promoted dtype.
 
+    dtypes             the promoted dtypes that the formula is right for
     compares           promotion goes by the operands, not the result
     unrounded_numbers  a Python number keeps float32 precision beside a 16-bit tensor
     """
@@ -54,7 +56,7 @@ def pointwise(
         def rule(call: Call, *args: Any, **kwargs: Any) -> TensorType:
             dtype = call.probe()
             common = common_dtype(dtype, args)
-            require(common in FLOATS or not floats_only)
+            require(common in dtypes)
             require(not any(isinstance(arg, complex) for arg in (*args, *kwargs.values())))
             numbers = [_NUMBER for arg in args[:required] if not isinstance(arg, TensorType)]
             tensors = [converted(arg, common) for arg in args if isinstance(arg, TensorType)]
@@ -156,7 +158,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 @pointwise(*_variants("div"), unrounded_numbers=True)
-@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, unrounded_numbers=True, precondition=_divisor_is_nonzero)
+@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=_WIDE_DTYPES, precondition=_divisor_is_nonzero)
 def div(a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode == "floor":
         return floor_divide(a, b)
@@ -198,7 +200,7 @@ def addcdiv(x: Scalar, a: Scalar, b: Scalar, *, value: Number = 1) -> Scalar:
     return x + a * value / b
 
 
-@pointwise(*_variants("lerp"), floats_only=True, unrounded_numbers=True)
+@pointwise(*_variants("lerp"), dtypes=FLOATS, unrounded_numbers=True)
 def lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
     near_start = abs(weight) < 0.5
     return vmath.fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
@@ -259,7 +261,7 @@ _unary("sqrt", functools.partial(apply, "sqrt"))
 _unary("frac", lambda x: x - apply("trunc", x))
 _binary([aten.atan2.default], functools.partial(call, "atan2"))
 _binary([aten.hypot.default], functools.partial(call, "hypot"))
-_binary([aten.pow.Tensor_Tensor], functools.partial(call, "pow"), floats_only=True)
+_binary([aten.pow.Tensor_Tensor], functools.partial(call, "pow"), dtypes=FLOATS)
 _binary(_variants("copysign"), functools.partial(apply, "copysign"))
 
 # Comparisons and logic. The logical ops return bool, so their operands arrive as bool.

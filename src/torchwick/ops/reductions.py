@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from torchwick.ops.table import (
     wrap_dim,
 )
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 
 
 def reduced_dims(ndim: int, dims: Dims) -> list[int]:
@@ -150,7 +150,7 @@ def vector_norm(
 
 
 @composite(aten.logsumexp.default)
-def logsumexp(x: torch.Tensor, dims: Sequence[int], keepdim: bool = False) -> torch.Tensor:
+def logsumexp(x: torch.Tensor, dims: list[int], keepdim: bool = False) -> torch.Tensor:
     require(x.numel() and dims)
     peak = widened(x).amax(dims, True)
     peak = torch.where(peak.abs() == math.inf, 0, peak)

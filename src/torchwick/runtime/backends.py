@@ -57,6 +57,9 @@ def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
     except Unsupported as reason:
         logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
         return eager_backend(graph, needs_autograd, tally)
+    except Exception:
+        logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
+        return eager_backend(graph, needs_autograd, tally)
     tally.count(compiled)
     run = replay_compiled(compiled)
     if not all(isinstance(node.op, NativeCall) for node in compiled.nodes):
@@ -83,7 +86,7 @@ def _can_write_last(tensors: Sequence[torch.Tensor], spans: list[int], written: 
     """Putting off the writes is right only if no other input would have seen them, and eager would allow them."""
     if not torch.is_inference_mode_enabled() and any(tensors[position].is_inference() for position in written):
         return False
-    starts = [tensor.const_data_ptr() for tensor in tensors]
+    starts = list(map(torch_private.read_only_address, tensors))
     reach = reach_of_written = 0
     for position in sorted(range(len(starts)), key=starts.__getitem__):
         start, stop = starts[position], starts[position] + spans[position]

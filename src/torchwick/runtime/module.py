@@ -12,7 +12,8 @@ from torchwick.runtime.function import Compiler, Settings
 
 def compiled_module(module: torch.nn.Module, settings: Settings) -> torch.nn.Module:
     """It shares the module's `__dict__`, so the two never disagree about weights, hooks or mode."""
-    twin: Any = object.__new__(_compiled_class(type(module)))
+    base: type = type(module)
+    twin: Any = object.__new__(_compiled_class(base))
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "torchwick_compiler", Compiler(module, settings))
     return twin  # type: ignore[no-any-return]
@@ -34,4 +35,4 @@ def _compiled_class(base: type) -> type:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
     }
-    return type(base)(base.__name__, (base,), namespace)  # type: ignore[no-any-return,misc]
+    return type(base)(base.__name__, (base,), namespace)

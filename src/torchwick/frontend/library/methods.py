@@ -10,14 +10,13 @@ from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, bodies, containers, protocols, tensors
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.library import objects
-from torchwick.frontend.plain import as_key, by_value
+from torchwick.frontend.plain import DICT_VIEWS, as_key, by_value
 from torchwick.frontend.values import ATOM_TYPES, MISSING, name_of, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _PURE_MODULES = ("math", "cmath", "unicodedata")
-_VIEW_TYPES = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,7 +58,7 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
         return natively(method, receiver, *args, **kwargs)
     if issubclass(owner, BaseException) and name in ("__str__", "__repr__"):
         return natively(method, by_value(vm, receiver))
-    if issubclass(owner, _VIEW_TYPES):
+    if issubclass(owner, DICT_VIEWS):
         return _call_on_view(vm, method, receiver, args)
     if owner is re.Match or (name in ("__iter__", "__next__") and protocols.is_native_iterator(vm, receiver)):
         return natively(method, receiver, *by_value(vm, args))
@@ -92,6 +91,6 @@ def _call_on_view(vm: Interpreter, method: Any, view: Any, args: tuple[Any, ...]
     if name in ("__iter__", "__reversed__", "__len__"):
         return natively(method, view)
     if name == "__contains__":
-        is_keys = isinstance(view, _VIEW_TYPES[0])
+        is_keys = isinstance(view, DICT_VIEWS[0])
         return natively(method, view, as_key(vm, *args)) if is_keys else vm.call_body(bodies.contains, view, *args)
     return natively(getattr(by_value(vm, view), name), *by_value(vm, args))

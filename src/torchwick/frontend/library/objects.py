@@ -190,7 +190,7 @@ def methods_equal(vm: Interpreter, first: Any, second: Any) -> Any:
     return vm.heap.identical(first.__func__, second.__func__) and vm.heap.identical(first.__self__, second.__self__)
 
 
-@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@handles(*(vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")))
 def unordered(vm: Interpreter, first: Any, second: Any) -> Any:
     return NotImplemented
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,6 +98,14 @@ class Builder:
         self.do(text)
         return ""
 
+    def invoke(self, function: str, integers: Sequence[Integer], pointers: Sequence[str]) -> None:
+        """Calls a function of ours. They all take their integers first."""
+        arguments = [*(f"i64 {integer}" for integer in integers), *(f"ptr {pointer}" for pointer in pointers)]
+        self.do(f"call void {function}({', '.join(arguments)})")
+
+    def clear(self, pointer: str, size: int) -> None:
+        self.call("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", 0), ("i64", size), ("i1", 0))
+
     def refer(self, function: Function) -> str:
         self._callees[function] = None
         return f"@{function.name}"
@@ -121,9 +129,9 @@ class Builder:
     def divide_up(self, count: Integer, step: Integer) -> Integer:
         return self.integer("sdiv", self.integer("sub", self.integer("add", count, step), 1), step)
 
-    def share(self, total: int) -> tuple[Integer, Integer]:
-        """This thread's part of `range(total)`, in a function with the parameters %thread and %threads."""
-        start = self.integer("mul", "%thread", total)
+    def share(self, total: int, thread: Integer = "%thread") -> tuple[Integer, Integer]:
+        """A thread's part of `range(total)`, in a function with the parameters %thread and %threads."""
+        start = self.integer("mul", thread, total)
         stop = self.integer("add", start, total)
         return self.integer("sdiv", start, "%threads"), self.integer("sdiv", stop, "%threads")
 
@@ -155,6 +163,22 @@ class Builder:
         self.do(f"br label %{label}.end\n{label}.end:\n{counter}.next = add nsw i64 {counter}, {step}")
         again = self.emit(f"icmp slt i64 {counter}.next, {stop}")
         self.do(f"br i1 {again}, label %{label}.body, label %{label}.exit\n{label}.exit:")
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that leaves the loop unless a condition holds."""
+        label, body = self._fresh()[1:], Block(self.block.depth + 1)
+
+        def leave_unless(condition: str) -> None:
+            self.do(f"br i1 {condition}, label %{label}.stay, label %{label}.exit\n{label}.stay:")
+
+        with self.inside(body):
+            yield leave_unless
+        self.block.lines += [
+            f"br label %{label}.top\n{label}.top:",
+            *body.lines,
+            f"br label %{label}.top\n{label}.exit:",
+        ]
 
     @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[None]:

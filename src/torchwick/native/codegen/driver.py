@@ -13,6 +13,7 @@ from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.matmul import emit_matmul
 from torchwick.native.codegen.nests import emit_loops, emit_scan
 from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
+from torchwick.native.schedule.memory import aligned
 from torchwick.native.schedule.pipeline import ARENA, FLAG, Schedule
 from torchwick.native.target import CACHE_LINE, Target
 
@@ -54,7 +55,8 @@ def kernel_code(kernel: Kernel, slots: int, target: Target) -> KernelCode:
 
 def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
     codes = [kernel_code(launch.kernel, len(launch.arguments), target) for launch in schedule.launches]
-    scratch_bytes = max([CACHE_LINE, *(code.scratch_bytes for code in codes)])
+    # Each thread's memory starts with its progress counters, one for each launch.
+    scratch_bytes = aligned(8 * len(codes)) + max([CACHE_LINE, *(code.scratch_bytes for code in codes)])
     long = sum(code.work for code in codes) >= _WORTH_A_TEAM
     team = has_team and long and any(code.parallel for code in codes)
     takes_workspace = long or not schedule.tensors or schedule.arena_bytes + scratch_bytes > _LARGEST_STACK_ARENA
@@ -75,14 +77,21 @@ def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
     if not takes_workspace:
         builder.do(f"store ptr {builder.stack(schedule.arena_bytes + scratch_bytes)}, ptr {workspace}")
     with builder.when(loop.carried[0]):
+        size = builder.emit(f"load i64, ptr {threads}") if team else 1
+        if any(code.parallel for code in codes):
+            with builder.loop(0, size) as member:
+                start = builder.integer(
+                    "add", builder.integer("mul", member.counter, scratch_bytes), schedule.arena_bytes
+                )
+                builder.clear(builder.offset("i8", builder.emit(f"load ptr, ptr {workspace}"), start), 8 * len(codes))
         state = builder.call("ptr", "PyEval_SaveThread") if long else None
         if team:
-            size = builder.emit(f"load i32, ptr {threads}")
+            size = builder.emit(f"trunc i64 {size} to i32")
             builder.call(
                 "void", "GOMP_parallel", ("ptr", builder.refer(body)), ("ptr", table), ("i32", size), ("i32", 0)
             )
         else:
-            builder.do(f"call void {builder.refer(body)}(ptr {table})")
+            builder.invoke(builder.refer(body), (), [table])
         if state:
             builder.call("void", "PyEval_RestoreThread", ("ptr", state))
     held = builder.emit(f"zext i8 {builder.emit(f'load i8, ptr {flag}')} to i64")
@@ -103,7 +112,9 @@ def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team:
     # The team may be smaller than was asked for, so each thread asks.
     thread, threads = (team_member("omp_get_thread_num"), team_member("omp_get_num_threads")) if team else ("0", "1")
     own_part = builder.integer("add", builder.integer("mul", thread, scratch_bytes), schedule.arena_bytes)
-    scratch, is_first = builder.offset("i8", base(ARENA), own_part), builder.emit(f"icmp eq i64 {thread}, 0")
+    counters, is_first = builder.offset("i8", base(ARENA), own_part), builder.emit(f"icmp eq i64 {thread}, 0")
+    first_counters = builder.offset("i8", base(ARENA), schedule.arena_bytes)
+    scratch = builder.offset("i8", counters, aligned(8 * len(codes)))
     for position, (code, (_, arguments, commits)) in enumerate(zip(codes, schedule.launches)):
         if team and position and (code.parallel or codes[position - 1].parallel):
             builder.call("void", "GOMP_barrier")
@@ -114,9 +125,8 @@ def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team:
             if commits:  # they come last, so every check has run by now
                 held = builder.emit(f"load i8, ptr {base(FLAG)}")
                 conditions.enter_context(builder.when(builder.emit(f"icmp ne i8 {held}, 0")))
-            pointers = [scratch, *(builder.offset("i8", base(which), offset) for which, offset in arguments)]
-            listed = ", ".join(f"ptr {pointer}" for pointer in pointers)
-            builder.do(
-                f"call void {builder.refer(code.function)}(i64 {thread}, i64 {1 if alone else threads}, {listed})"
-            )
+            buffers = [builder.offset("i8", base(which), offset) for which, offset in arguments]
+            integers = thread, 1 if alone else threads, scratch_bytes // 8
+            pointers = builder.offset("i64", first_counters, position), scratch, *buffers
+            builder.invoke(builder.refer(code.function), integers, pointers)
     return builder.finish("run")

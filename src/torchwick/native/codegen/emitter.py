@@ -22,6 +22,7 @@ from torchwick.native.codegen.instructions import Instructions, literal, mangle,
 from torchwick.native.schedule.memory import aligned
 from torchwick.native.target import Target
 
+_CONTEXT = ("i64 %thread", "i64 %threads", "i64 %progress_stride", "ptr %progress", "ptr %scratch")
 _LONGEST_FLOAT32_SUM = 2048  # beyond this many terms per lane, rounding would grow visibly past eager's
 _SHORT_BODY = 12  # a reduction this small waits on its accumulator, unless it has several
 
@@ -37,7 +38,7 @@ class _Binding:
 class Emitter:
     def __init__(self, slots: int, target: Target) -> None:
         names = [f"%p{slot}" for slot in range(slots)]
-        self.builder = Builder(["i64 %thread", "i64 %threads", "ptr %scratch", *(f"ptr {name}" for name in names)])
+        self.builder = Builder([*_CONTEXT, *(f"ptr {name}" for name in names)])
         self.target = target
         self.scratch_bytes = 0
         self.stops: dict[Var, Integer] = {}  # reductions over these variables end early
@@ -49,13 +50,23 @@ class Emitter:
     def scratch(self, count: int, dtype: torch.dtype) -> str:
         """Memory of this thread's own. Use the result as a pointer, or as the source of a load."""
         with self.builder.inside(self.builder.entry):
-            pointer = self.builder.offset("i8", "%scratch", self.scratch_bytes)
+            pointer = self.part_of("%scratch", self.scratch_bytes, torch.uint8)
         self.scratch_bytes += aligned(count * dtype.itemsize)
+        return pointer
+
+    def part_of(self, memory: str, offset: Integer, dtype: torch.dtype) -> str:
+        pointer = self.builder.offset(memory_type(dtype), memory, offset)
         self._pointers[pointer] = pointer
         return pointer
 
     def bind(self, var: Var, value: Integer) -> None:
         self._bindings[var] = _Binding(value, self.builder.block)
+
+    def name(self, value: Integer, name: str, extent: int) -> Index:
+        """Lets indices refer to a register."""
+        var = Var(name, extent)
+        self.bind(var, value)
+        return var.index
 
     @contextlib.contextmanager
     def loop(

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torchwick.ir.index import Var, volume
-from torchwick.native.codegen import costs, nests, panels, tiles
+from torchwick.native.codegen import costs, nests, sharing, tiles
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter
+from torchwick.native.codegen.strips import Strip, scratch_matrix, strip_count
 from torchwick.native.kernels import Matmul
 from torchwick.native.schedule.binding import rewrite
+
+_TASK_SIZE = 200_000  # multiply-adds, enough to hide the cost of taking a task
+_PACKING_COST = 48  # as that of multiplying the panel by so many rows
+
+_ROWS_PACKED_TOGETHER = 8
 
 
 def bind_flat(emitter: Emitter, variables: Sequence[Var], position: Integer) -> None:
@@ -21,46 +28,71 @@ def bind_flat(emitter: Emitter, variables: Sequence[Var], position: Integer) -> 
 
 
 def emit_matmul(emitter: Emitter, kernel: Matmul, parallel: bool) -> None:
-    builder, product = emitter.builder, kernel.product
-    *batch, row, column = kernel.variables
-    broadcast, packed = kernel.factors()
-    depth = costs.by_locality(product.bound, [broadcast])
-    tile = tiles.choose_tile(emitter.target, product.dtype, column.extent, volume(depth))
-    straight = kernel.place.indices[0].stride(column) == 1
-    block_rows = tile.rows if straight else math.lcm(tile.rows, tile.lanes)
-    blocks, count = math.ceil(row.extent / block_rows), panels.panel_count(tile, column)
+    _MatmulWriter(emitter, kernel).emit(parallel)
 
-    # Threads take equal runs of blocks, each weighted by its panel's width. A narrow one is never quite in proportion.
-    full_weight = 2 * tile.vectors
-    last_weight = min(full_weight, 2 * panels.vectors_in_last_panel(tile, column) + 1)
-    matrix_weight = blocks * (full_weight * (count - 1) + last_weight)
-    own = builder.share(volume(batch) * matrix_weight)
-    with builder.loop(
-        builder.integer("sdiv", own[0], matrix_weight), builder.divide_up(own[1], matrix_weight)
-    ) as matrix:
-        bind_flat(emitter, batch, matrix.counter)
-        with builder.loop(0, count) as number:
-            is_last = builder.emit(f"icmp eq i64 {number.counter}, {count - 1}")
-            weight = builder.emit(f"select i1 {is_last}, i64 {last_weight}, i64 {full_weight}")
-            before = builder.integer("mul", matrix.counter, matrix_weight)
-            before = builder.integer("add", before, builder.integer("mul", number.counter, blocks * full_weight))
-            first, last = (
-                builder.integer("min", builder.divide_up(builder.integer("sub", end, before), weight), blocks)
-                for end in own
-            )
-            first = builder.integer("max", first, 0)
-            with builder.when(builder.emit(f"icmp slt i64 {first}, {last}")):
-                panel = panels.Panel(emitter, tile, column, number.counter)
-                operand, out = panel.pack(packed, depth), panel.matrix(block_rows)
-                with builder.loop(first, last) as block:
-                    start = builder.integer("mul", block.counter, block_rows)
-                    rows = start, builder.integer("min", builder.integer("add", start, block_rows), row.extent)
-                    panel.multiply(broadcast, row, rows, depth, operand, out)
-                    top = Var("top_row", row.extent)
-                    emitter.bind(top, start)
-                    result = panel.cell(out, row.index - top.index)
-                    tail = rewrite(kernel, lambda scalar: result if scalar.op == "dot" else scalar).value
-                    nest = nests.Nest([row, column], column, tile.lanes)
-                    if not straight:
-                        nest = nests.plan_nest(emitter, [row, column], kernel.place, tail, tile.lanes)
-                    nests.emit_nest(emitter, nest, kernel.place, tail, {row: rows, column: panel.range})
+
+class _MatmulWriter:
+    def __init__(self, emitter: Emitter, kernel: Matmul) -> None:
+        self._emitter, self._builder, self._kernel = emitter, emitter.builder, kernel
+        *self._batch, self._row, self._column = kernel.variables
+        self._broadcast, self._packed = kernel.factors()
+        self._depth = costs.by_locality(kernel.product.bound, [self._broadcast])
+        sizes = self._column.extent, volume(self._depth)
+        self._tile = tile = tiles.with_strips(tiles.choose_tile(emitter.target, kernel.product.dtype, *sizes), *sizes)
+        self._stores_straight = kernel.place.indices[0].stride(self._column) == 1
+        self._block_rows = tile.rows if self._stores_straight else math.lcm(tile.rows, tile.lanes)
+        self._panel = emitter.scratch(tile.strips * volume(self._depth) * tile.columns, tile.dtype)
+
+    def emit(self, parallel: bool) -> None:
+        """A task is some rows of one panel. A panel's tasks are consecutive, so a thread packs it once for them all."""
+        builder, rows, width = self._builder, self._row.extent, self._tile.strips * self._tile.columns
+        task_rows = self._block_rows * math.ceil(_TASK_SIZE / (self._block_rows * width * volume(self._depth)))
+        per_panel, panels = math.ceil(rows / task_rows), math.ceil(self._column.extent / width)
+        total = volume(self._batch) * panels
+        worth_helping = 1 if total == 1 else math.ceil(_PACKING_COST / task_rows)
+        last_packed = builder.stack(8)
+        builder.do(f"store i64 -1, ptr {last_packed}")
+        with sharing.tasks(builder, total * per_panel, parallel, worth_helping) as task:
+            number = builder.integer("sdiv", task, per_panel)
+            bind_flat(self._emitter, self._batch, builder.integer("sdiv", number, panels))
+            panel = builder.integer("srem", number, panels)
+            with builder.when(builder.emit(f"icmp ne i64 {number}, {builder.emit(f'load i64, ptr {last_packed}')}")):
+                builder.do(f"store i64 {number}, ptr {last_packed}")
+                self._pack(panel)
+            start = builder.integer("mul", builder.integer("srem", task, per_panel), task_rows)
+            stop = builder.integer("min", builder.integer("add", start, task_rows), rows)
+            with builder.loop(start, stop, self._block_rows) as block, self._strips(panel) as (strip, packed, turn):
+                self._multiply(block.counter, strip, packed, turn)
+
+    @contextlib.contextmanager
+    def _strips(self, panel: Integer) -> Iterator[tuple[Strip, str, Integer]]:
+        """Loops over a panel's strips, and gives each with its packed matrix and its place in the panel."""
+        builder, tile = self._builder, self._tile
+        first = builder.integer("mul", panel, tile.strips)
+        count = builder.integer("min", builder.integer("sub", strip_count(tile, self._column), first), tile.strips)
+        with builder.loop(0, count) as turn:
+            offset = builder.integer("mul", turn.counter, volume(self._depth) * tile.columns)
+            strip = Strip(self._emitter, tile, self._column, builder.integer("add", first, turn.counter))
+            yield strip, self._emitter.part_of(self._panel, offset, tile.dtype), turn.counter
+
+    def _pack(self, panel: Integer) -> None:
+        """A few rows of every strip at a time, since the strips of a row lie together in the operand."""
+        builder, along = self._builder, max(self._depth, key=lambda var: var.extent)
+        with self._strips(panel) as (strip, packed, _):
+            strip.clear_spare_lanes(packed, volume(self._depth))
+        step = _ROWS_PACKED_TOGETHER if self._tile.strips > 1 and len(self._depth) == 1 else along.extent
+        with builder.loop(0, along.extent, step) as start, self._strips(panel) as (strip, packed, _):
+            stop = builder.integer("min", builder.integer("add", start.counter, step), along.extent)
+            strip.pack(self._packed, self._depth, packed, {along: (start.counter, stop)} if step < along.extent else {})
+
+    def _multiply(self, start: Integer, strip: Strip, packed: str, turn: Integer) -> None:
+        emitter, builder, row, column = self._emitter, self._builder, self._row, self._column
+        out = scratch_matrix(emitter, self._tile, self._block_rows)
+        rows = start, builder.integer("min", builder.integer("add", start, self._block_rows), row.extent)
+        strip.multiply(self._broadcast, row, rows, self._depth, packed, out, turn=turn)
+        result = strip.cell(out, row.index - emitter.name(start, "top_row", row.extent))
+        place, tail = self._kernel.place, rewrite(self._kernel, lambda part: result if part.op == "dot" else part).value
+        nest = nests.Nest([row, column], column, self._tile.lanes)
+        if not self._stores_straight:
+            nest = nests.plan_nest(emitter, [row, column], place, tail, self._tile.lanes)
+        nests.emit_nest(emitter, nest, place, tail, {row: rows, column: strip.range})

@@ -89,7 +89,7 @@ def _store_transposed(
         with emitter.loop(nest.across, block.counter, stop) as line:
             row = builder.offset(type, square, builder.integer("sub", line.counter, block.counter))
             builder.do(f"store {type} {emitter.value(value, lanes)}, ptr {row}, align 1")
-        builder.do(f"call void {builder.refer(tiles.transposer(element, lanes))}(ptr {square})")
+        builder.invoke(builder.refer(tiles.transposer(element, lanes)), (), [square])
         with emitter.loop(nest.across, block.counter, stop, lanes), emitter.loop(nest.along, *lane_range) as line:
             row = builder.offset(type, square, builder.integer("sub", line.counter, lane_range[0]))
             emitter.store_register(place, builder.emit(f"load {type}, ptr {row}, align 1"))

@@ -13,16 +13,20 @@ from torchwick.native.codegen.instructions import Instructions, register_type
 from torchwick.native.target import Target
 
 _MOST_ROWS = 8  # each takes an address register
-_PANEL_BYTES = 800_000  # about what stays in a core's second-level cache
+_STRIP_BYTES = 800_000  # about what stays in a core's second-level cache
+_WIDE_TILE = 64  # columns that do enough with each weight to hide the time that it takes to arrive
+
+_PANEL_COLUMNS, _PANEL_BYTES = 128, 1_600_000
 
 
 class Tile(NamedTuple):
-    """`rows` by `vectors` accumulators."""
+    """`rows` by `vectors` accumulators. The same rows serve `strips` tiles side by side, which make up a panel."""
 
     dtype: torch.dtype
     rows: int
     vectors: int
     lanes: int
+    strips: int = 1
 
     @property
     def columns(self) -> int:
@@ -30,40 +34,51 @@ class Tile(NamedTuple):
 
 
 def choose_tile(target: Target, dtype: torch.dtype, columns: int, depth: int) -> Tile:
-    """The widest tile that the columns fill and whose panel stays in cache, with as many rows as registers allow."""
+    """The widest tile that the columns fill and whose strip stays in cache, with as many rows as registers allow."""
     lanes = target.lanes(dtype.itemsize)
-    cached = max(2, _PANEL_BYTES // (depth * target.vector_bytes))
-    vectors = min(target.registers // 8, math.ceil(columns / lanes), cached)
+    cached = max(2, _STRIP_BYTES // (depth * target.vector_bytes))
+    vectors = min(target.tile_vectors, math.ceil(columns / lanes), cached)
     return Tile(dtype, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, lanes)
+
+
+def with_strips(tile: Tile, columns: int, depth: int) -> Tile:
+    """Narrow tiles go in panels, all of about one width."""
+    if tile.columns >= _WIDE_TILE:
+        return tile
+    most = max(1, min(_PANEL_COLUMNS, _PANEL_BYTES // (depth * tile.dtype.itemsize)) // tile.columns)
+    strips = math.ceil(columns / tile.columns)
+    return tile._replace(strips=math.ceil(strips / math.ceil(strips / most)))
 
 
 @functools.cache
 def multiplier(tile: Tile, vectors: int) -> Function:
-    """out[r, :] = the sum over k of left[r * row_stride + k * depth_stride] * panel[k, :]
+    """out[r, :] = the sum over k of left[r * row_stride + k * depth_stride] * strip[k, :]
 
-    `panel` and `out` have `tile.columns` cells per row, of which the first `vectors` vectors are used. `left` is read
+    `strip` and `out` have `tile.columns` cells per row, of which the first `vectors` vectors are used. `left` is read
     where it lies, one element at a time, which is why weights need no packing. Rows past `rows` repeat the last one.
     """
-    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth")]
-    builder = Builder(["ptr %left", "ptr %panel", "ptr %out", *integers])
+    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth", "turn")]
+    builder = Builder([*integers, "ptr %left", "ptr %strip", "ptr %out"])
     element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
     type, last = instructions.type(tile.dtype), builder.integer("sub", "%rows", 1)
     starts = [builder.integer("mul", builder.integer("min", last, row), "%row_stride") for row in range(tile.rows)]
     lines = [builder.offset(element, "%left", start) for start in starts]
     upcoming = builder.offset(element, "%left", builder.integer("mul", "%row_stride", tile.rows))
+    step = math.ceil(tile.rows * tile.dtype.itemsize / tile.strips)
+    upcoming = builder.offset("i8", upcoming, builder.integer("mul", builder.integer("mul", "%turn", "%depth"), step))
     cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells)) as loop:
-        # The next tile's rows follow this one's in a weight matrix, so this fetches all of them by the time it ends.
-        ahead = builder.offset(element, upcoming, builder.integer("mul", loop.counter, tile.rows))
+        # The next rows follow these in a weight matrix. Each strip of a panel takes its turn to fetch a part of them.
+        ahead = builder.offset("i8", upcoming, builder.integer("mul", loop.counter, step))
         builder.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", 0), ("i32", 2), ("i32", 1))
-        panel_row = builder.offset(element, "%panel", builder.integer("mul", loop.counter, tile.columns))
-        parts = [builder.emit(f"load {type}, ptr {builder.offset(type, panel_row, part)}") for part in range(vectors)]
+        strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
+        parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]
         position = builder.integer("mul", loop.counter, "%depth_stride")
         for row, line in enumerate(lines):
             factor = builder.emit(f"load {element}, ptr {builder.offset(element, line, position)}, align 1")
             factor = builder.splat(element, factor, tile.lanes)
-            for total, part in enumerate(parts, row * vectors):
-                loop.carried[total] = instructions.apply("fma", tile.dtype, factor, part, loop.carried[total])
+            for total, columns in enumerate(parts, row * vectors):
+                loop.carried[total] = instructions.apply("fma", tile.dtype, factor, columns, loop.carried[total])
     for (row, part), result in zip(cells, loop.carried):
         builder.do(f"store {type} {result}, ptr {builder.offset(type, '%out', row * tile.vectors + part)}")
     return builder.finish("tile")

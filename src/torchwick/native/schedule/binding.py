@@ -54,14 +54,14 @@ def inline(plan: Plan) -> Kernel:
         if scalar in plan.inlined:
             return visit(plan.inlined[scalar], mask)
         scalar = scalar.rebuilt(lambda arg: visit(arg, mask), lambda i: i.substitute({}, lambda v: visit(v, mask)))
-        return load(*scalar.detail, scalar.dtype, mask) if scalar.op == "load" else scalar
+        return load(scalar.detail[0], scalar.indices, scalar.dtype, mask) if scalar.op == "load" else scalar
 
     return plan.kernel.map(lambda expression: visit(expression, TRUE))
 
 
 def _stays_inside(read: Scalar) -> bool:
     value, point = read.detail
-    extents = value.type.shape if len(point) == value.type.ndim > 1 else [value.type.numel]
+    extents = value.type.shape if len(point) == value.type.ndim > 1 else [min(value.type.numel, value.type.span)]
     return all(index.low >= 0 and index.high < extent for index, extent in zip(point, extents))
 
 

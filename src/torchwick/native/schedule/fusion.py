@@ -88,8 +88,8 @@ class Fusion:
         reads = list(self._reads[value])
         if value not in self._buffered and self._inlines(node, value, reads):
             for plan, read in reads:
-                in_product = plan.tail is not None and plan.tail.matmul is node
-                plan.inlined[read] = plan.product if in_product else self._element(plan, value, read.indices)
+                product = plan.product if plan.tail is not None and plan.tail.matmul is node else None
+                plan.inlined[read] = self._element(plan, value, read.indices) if product is None else product
                 self._note_reads(plan, plan.inlined[read])
             return
         self._share_buffer(value, reads)

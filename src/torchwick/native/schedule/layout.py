@@ -6,6 +6,7 @@ tokens, so a transformer's activations stay transposed from its first layer to i
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from torchwick.ir.graph import Value
@@ -46,7 +47,7 @@ class Layouts:
             addressed = min(addressed, addressed.transposed(), key=lambda option: self._cost(option, free))
         if free:
             self.strides[value] = self._choose(addressed, value, point)
-            addressed = type(addressed)(**(vars(addressed) | {"place": self._to_address(kernel.place)}))
+            addressed = dataclasses.replace(addressed, place=self._to_address(kernel.place))
         return addressed
 
     def _home(self, value: Value) -> Value:
@@ -65,12 +66,13 @@ class Layouts:
         depth = max(reversed(kernel.product.bound), key=lambda var: var.extent)
         length = volume(kernel.product.bound)
         lanes = self._target.lanes(packed.dtype.itemsize)
-        cost = row.extent * math.ceil(column.extent / lanes) * length
+        cost: float = row.extent * math.ceil(column.extent / lanes) * length
         cost += column.extent * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
         if not _is_contiguous(broadcast, depth) and len(kernel.product.bound) == 1:
             cost += row.extent * length * (_STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else _COPY_COST)
-        if broadcast.op != "load":
-            cost += row.extent * length * math.ceil(column.extent / (4 * lanes)) * _COPY_COST
+        if broadcast.op != "load":  # it is then computed again for each strip
+            strips = math.ceil(column.extent / (self._target.tile_vectors * lanes))
+            cost += row.extent * length * strips * _TRANSPOSE_COST
         stores_straight = free or _is_contiguous(kernel.place, column)
         return float(cost + (0 if stores_straight else row.extent * column.extent * _TRANSPOSE_COST))
 
@@ -129,7 +131,7 @@ def _with_innermost(type: TensorType, inner: list[int]) -> Shape:
 def _following(type: TensorType, model: list[int] | Shape) -> Shape:
     """Strides in the order of the model's, and with its padding. A dimension that it says nothing of goes outermost."""
     strides, step = [0] * type.ndim, 1
-    for dim in sorted(reversed(range(type.ndim)), key=lambda dim: model[dim] or math.inf):
+    for dim in sorted(range(type.ndim), key=lambda dim: (model[dim] or math.inf, -dim)):
         if model[dim] == step + _padding(type) and type.shape[dim] > 1:
             step = model[dim]
         strides[dim] = step

@@ -56,7 +56,9 @@ def schedule(stretch: Stretch, roots: Roots, target: Target) -> Schedule:
     places = {value: Argument(position, 0) for position, value in enumerate(tensors)}
     places |= {value: Argument(ARENA, offset) for value, offset in offsets.items()} | {STATUS: Argument(FLAG, 0)}
 
-    collapsed = {kernel: collapse(kernel) for kernel in {kernel for kernel, _ in bound} if isinstance(kernel, Loops)}
+    collapsed: dict[Kernel, Kernel] = {
+        kernel: collapse(kernel) for kernel in {kernel for kernel, _ in bound} if isinstance(kernel, Loops)
+    }
     launches = []
     for plan, (kernel, pointers) in zip(fusion.plans, bound):
         arguments = [

@@ -30,7 +30,7 @@ def is_tiled(node: Node) -> bool:
         return False
     if node.op is aten.convolution.default:
         return bool(result.shape[1] > node.args[-1] and math.prod(result.shape[2:]) > 1)
-    return min(result.shape[-2:]) > 1
+    return bool(min(result.shape[-2:]) > 1)
 
 
 def find_tails(stretch: Stretch, roots: Roots) -> dict[Value, Tail]:

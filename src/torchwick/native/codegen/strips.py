@@ -1,4 +1,4 @@
-"""A matrix product, one panel of columns at a time."""
+"""A matrix product, one strip of columns at a time."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ def flattened(variables: Sequence[Var]) -> Index:
     return combine([var.index for var in variables], dense_strides([var.extent for var in variables]))
 
 
-def panel_count(tile: Tile, column: Var) -> int:
+def strip_count(tile: Tile, column: Var) -> int:
     return math.ceil(column.extent / tile.columns)
 
 
-def vectors_in_last_panel(tile: Tile, column: Var) -> int:
-    return math.ceil(((column.extent - 1) % tile.columns + 1) / tile.lanes)
+def scratch_matrix(emitter: Emitter, tile: Tile, rows: int) -> str:
+    """Memory of one strip's width, rounded up to whole tiles."""
+    return emitter.scratch(math.ceil(rows / tile.rows) * tile.rows * tile.columns, tile.dtype)
 
 
-class Panel:
+class Strip:
     """The columns of one tile's width. Scratch matrices that are this wide hold the packed operand and the results."""
 
     def __init__(self, emitter: Emitter, tile: Tile, column: Var, number: Integer) -> None:
@@ -35,38 +36,29 @@ class Panel:
         builder = emitter.builder
         start = builder.integer("mul", number, tile.columns)
         self.range = start, builder.integer("min", builder.integer("add", start, tile.columns), column.extent)
-        self._first = Var("first_column", column.extent)
-        emitter.bind(self._first, start)
-        self._is_last = builder.emit(f"icmp eq i64 {number}, {panel_count(tile, column) - 1}")
-        wide, narrow = (tiles.multiplier(tile, count) for count in (tile.vectors, vectors_in_last_panel(tile, column)))
-        self._multiplier = builder.emit(
-            f"select i1 {self._is_last}, ptr {builder.refer(narrow)}, ptr {builder.refer(wide)}"
-        )
-
-    def matrix(self, rows: int) -> str:
-        """Scratch memory, rounded up to whole tiles."""
-        tile = self._tile
-        return self._emitter.scratch(math.ceil(rows / tile.rows) * tile.rows * tile.columns, tile.dtype)
+        self._first = emitter.name(start, "first_column", column.extent)
+        self._is_last = builder.emit(f"icmp eq i64 {number}, {strip_count(tile, column) - 1}")
 
     def cell(self, matrix: str, row: Index) -> Scalar:
-        return cell(matrix, row * self._tile.columns + self._column.index - self._first.index, self._tile.dtype)
+        return cell(matrix, row * self._tile.columns + self._column.index - self._first, self._tile.dtype)
 
-    def pack(self, operand: Scalar, depth: Sequence[Var]) -> str:
+    def pack(self, operand: Scalar, depth: Sequence[Var], matrix: str, ranges: nests.Ranges) -> None:
         """Copies the operand's columns into a matrix with one row per step of `depth`."""
         emitter, tile, column = self._emitter, self._tile, self._column
-        matrix = self.matrix(volume(depth))
-        if column.extent % tile.lanes:  # stale bits in the unused lanes could be subnormals, which are slow
-            with emitter.builder.when(self._is_last):
-                size = volume(depth) * tile.columns * tile.dtype.itemsize
-                emitter.builder.call("void", "llvm.memset.p0.i64", ("ptr", matrix), ("i8", 0), ("i64", size), ("i1", 0))
         place = self.cell(matrix, flattened(depth))
         nest = nests.plan_nest(emitter, [*depth, column], place, operand, tile.lanes)
         # A convolution's masks and offsets depend on the tap and the pixel, so the channels go inside those.
         longest = max(depth, key=lambda var: var.extent)
         if volume(depth) > longest.extent and nest.along is column and nest.across is None:
             nest.order.sort(key=lambda var: (var is longest, var is column))
-        nests.emit_nest(emitter, nest, place, operand, {column: self.range})
-        return matrix
+        nests.emit_nest(emitter, nest, place, operand, {column: self.range, **ranges})
+
+    def clear_spare_lanes(self, matrix: str, rows: int) -> None:
+        """Stale bits in the lanes past the last column could be subnormals, which are slow."""
+        builder, tile = self._emitter.builder, self._tile
+        if self._column.extent % tile.lanes:
+            with builder.when(self._is_last):
+                builder.clear(matrix, rows * tile.columns * tile.dtype.itemsize)
 
     def multiply(
         self,
@@ -77,27 +69,29 @@ class Panel:
         packed: str,
         out: str,
         depth_stop: Integer | None = None,
+        turn: Integer = 0,
     ) -> None:
         """Fills `out`, from its top, with some rows of `left` times the packed matrix."""
         emitter, builder, tile = self._emitter, self._emitter.builder, self._tile
+        last_vectors = math.ceil(((self._column.extent - 1) % tile.columns + 1) / tile.lanes)
+        wide, narrow = (builder.refer(tiles.multiplier(tile, count)) for count in (tile.vectors, last_vectors))
+        multiplier = builder.emit(f"select i1 {self._is_last}, ptr {narrow}, ptr {wide}")
         with builder.loop(*rows, tile.rows) as loop:
             stop = builder.integer("min", builder.integer("add", loop.counter, tile.rows), rows[1])
-            first = Var("first_row", row.extent)
-            emitter.bind(first, loop.counter)
+            first = emitter.name(loop.counter, "first_row", row.extent)
             if strides := _strides_in_place(left, row, depth):
-                origin = {row: first.index} | {var: var.index * 0 for var in depth}
+                origin = {row: first} | {var: var.index * 0 for var in depth}
                 start = emitter.pointer(left.detail[0], left.indices[0].substitute(origin), left.dtype)
             else:
                 start, strides = emitter.scratch(tile.rows * volume(depth), tile.dtype), (volume(depth), 1)
-                place = cell(start, (row.index - first.index) * volume(depth) + flattened(depth), tile.dtype)
+                place = cell(start, (row.index - first) * volume(depth) + flattened(depth), tile.dtype)
                 nest = nests.plan_nest(emitter, depth, place, left, tile.lanes)
                 with emitter.loop(row, loop.counter, stop):
                     nests.emit_nest(emitter, nest, place, left, {})
             top = builder.integer("mul", builder.integer("sub", loop.counter, rows[0]), tile.columns)
             pointers = (start, packed, builder.offset(register_type(tile.dtype), out, top))
-            integers = (*strides, builder.integer("sub", stop, loop.counter), depth_stop or volume(depth))
-            arguments = [*(f"ptr {pointer}" for pointer in pointers), *(f"i64 {integer}" for integer in integers)]
-            builder.do(f"call void {self._multiplier}({', '.join(arguments)})")
+            integers = (*strides, builder.integer("sub", stop, loop.counter), depth_stop or volume(depth), turn)
+            builder.invoke(multiplier, integers, pointers)
 
 
 def _strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int, int] | None:

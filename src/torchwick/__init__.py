@@ -1,17 +1,41 @@
 """A graph-capture stack and CPU compiler for PyTorch programs. Only the names in `__all__` are public."""
 
+from torchwick.dispatch.control_flow import cond, scan, while_loop
+from torchwick.dispatch.dispatcher import Layer
+from torchwick.dispatch.fake_mode import FakeMode
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.hooks import is_compiling
+from torchwick.dispatch.operator import Operator
 from torchwick.errors import BranchMismatch, DataDependent, Error, GraphBreak, GuardFailed, LoadError, TraceWarning
 from torchwick.runtime.api import compile, reset, stats
+from torchwick.runtime.decompositions import decompositions, register_decomposition
+from torchwick.runtime.graph import Graph
+from torchwick.runtime.program import Program
+from torchwick.runtime.recording import make_graph, trace
 
 __all__ = [
     "BranchMismatch",
     "DataDependent",
     "Error",
+    "FakeMode",
+    "FakeTensor",
+    "Graph",
     "GraphBreak",
     "GuardFailed",
+    "Layer",
     "LoadError",
+    "Operator",
+    "Program",
     "TraceWarning",
     "compile",
+    "cond",
+    "decompositions",
+    "is_compiling",
+    "make_graph",
+    "register_decomposition",
     "reset",
+    "scan",
     "stats",
+    "trace",
+    "while_loop",
 ]

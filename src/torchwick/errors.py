@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import linecache
+import os
+import sysconfig
+import warnings
 from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Location(NamedTuple):
@@ -14,6 +24,21 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+@functools.cache
+def is_library(file: str) -> bool:
+    """Whether a file is PyTorch's, torchwick's or the standard library's, and so not the place to point a user to."""
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in file
+    return is_standard or file.startswith((*_LIBRARIES, "<torchwick"))
+
+
+def calling_location() -> Location | None:
+    """The innermost line of the user's program on this thread's stack."""
+    frame = inspect.currentframe()
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def describe(cause: str, location: Location | None, remedy: str) -> str:
@@ -51,16 +76,22 @@ class LoadError(Error):
 
 
 class TraceWarning(UserWarning):
-    """Part of a program was not captured, and runs eagerly."""
+    """Part of a program was not captured, or not in the way that was asked for."""
+
+
+def warn(cause: str, location: Location | None, remedy: str) -> None:
+    warnings.warn_explicit(describe(cause, location, remedy), TraceWarning, *(location or Location("<unknown>", 0)))
 
 
 class Unsupported(BaseException):
-    """A stage cannot handle the program, so its caller must take a slower path. It never reaches users.
+    """A stage cannot handle the program, so its caller must take a slower path, or tell the user.
 
     It is no `Exception`, so that library code between the two stages cannot swallow it.
     """
 
-    def __init__(self, cause: str, remedy: str = "Move this step out of the compiled function.") -> None:
+    public_class = Error
+
+    def __init__(self, cause: str, remedy: str = "Move this step out of the captured function.") -> None:
         super().__init__(cause)
         self.cause = cause
         self.remedy = remedy
@@ -71,3 +102,14 @@ class Unsupported(BaseException):
         copy = Unsupported(self.cause, self.remedy)
         copy.location = self.location
         return copy
+
+    def for_user(self) -> Error:
+        return self.public_class(describe(self.cause, self.location or calling_location(), self.remedy))
+
+
+class NeedsData(Unsupported):
+    public_class = DataDependent
+
+    def __init__(self, how: object) -> None:
+        remedy = "Use torchwick.cond, torch.where or a mask in place of Python control flow and data-dependent sizes."
+        super().__init__(f"the program needs a tensor's values, through `{how}`", remedy)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
 class FunctionWriter:
     """Collects the body of one function, and the objects that it refers to."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, known: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self.lines: list[str] = []
-        self._namespace: dict[str, Any] = {}
+        self._namespace: dict[str, Any] = dict(known or {})
         self._names: dict[int, str] = {}
 
     def constant(self, value: object) -> str:

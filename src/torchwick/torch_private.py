@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils._device
 import torch.utils._python_dispatch
+import torch.utils._pytree
 
 _C: Any = torch._C
 _module: Any = torch.nn.modules.module
 
+pytree: Any = torch.utils._pytree
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 TensorBase: type = _C.TensorBase
@@ -26,6 +31,11 @@ set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 increment_versions: Callable[[Any], None] = _C._increment_version
 read_only_address: Callable[[torch.Tensor], int] = _C.TensorBase.const_data_ptr
+below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+functions_disabled: Callable[[], Any] = _C.DisableTorchFunction
+parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
+share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
 
 
@@ -45,6 +55,50 @@ class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __exit__(self, *exception: object) -> None:
         _C._pop_torch_dispatch_stack(None)
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's, innermost first."""
+    return [_C._get_dispatch_stack_at(place) for place in reversed(range(_C._len_torch_dispatch_stack()))]
+
+
+@contextlib.contextmanager
+def modes_set_aside(count: int | None = None) -> Iterator[None]:
+    """Takes the innermost dispatch modes off this thread's stack for a while; all of them by default."""
+    taken = [_C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None)) for mode in dispatch_modes()[:count]]
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _C._push_on_torch_dispatch_stack(mode)
+
+
+def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool) -> Any:
+    """`torch.autograd.grad`, without its checks, which load sympy. An unused input gets None."""
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(outputs, grads, create_graph, create_graph, inputs, True, False)
+
+
+def is_pytorch_compiling() -> bool:
+    return torch.compiler._is_compiling_flag
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def transient_buffer_names(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """The device that `with torch.device(...)` will give to a factory function."""
+    device: torch.device | None = torch.utils._device.CURRENT_DEVICE
+    return device if device is not None and function in torch.utils._device._device_constructors() else None
 
 
 def schema(op: Any) -> Any:

@@ -1,29 +1,56 @@
-"""The layer that replaces composite ops with primitives, and puts each primitive's data check before it."""
+"""The layer that replaces ops with their decompositions."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchwick.dispatch.faking import infer_call
-from torchwick.dispatch.layers import Args, Dispatcher, Kwargs, Layer
+from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Layer, Route
+from torchwick.dispatch.inference import covers
+from torchwick.ir.graph import map_leaves
+from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.symint import for_torch
 from torchwick.ops import own
 from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES
 
 
 class Decomposing:
-    def __init__(self, below: Layer) -> None:
-        self.below = below
-        self._dispatcher = Dispatcher(self)
+    """A decomposition may return NotImplemented, or call the op that it stands for, to keep that op."""
+
+    def __init__(self, below: Handler, table: Mapping[Any, Callable[..., Any]], bottom: Layer = Layer.FAKE) -> None:
+        self.below, self._table = below, table
+        self._dispatcher = Dispatcher(Route(self, (bottom,)), takes_every_op=True)
+        self._open: set[Any] = set()
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        if op in DECOMPOSITIONS and infer_call(op, args, kwargs).covered:
-            with self._dispatcher:
-                return DECOMPOSITIONS[op](*args, **kwargs)
+        if op in self._table and op not in self._open:
+            self._open.add(op)
+            try:
+                result = self._expand(self._table[op], args, kwargs)
+            finally:
+                self._open.remove(op)
+            if result is not NotImplemented:
+                return result
+        return self.below.handle(op, args, kwargs)
+
+    def _expand(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = map_leaves(Symbolic, for_torch, (args, kwargs))
+        with self._dispatcher:
+            return function(*args, **kwargs)
+
+
+class Lowering(Decomposing):
+    """Leaves primitives wherever the op table covers a call, and puts each one's data check before it."""
+
+    def __init__(self, below: Handler) -> None:
+        super().__init__(below, DECOMPOSITIONS)
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        if op in DECOMPOSITIONS and covers(op, args, kwargs):
+            return self._expand(DECOMPOSITIONS[op], args, kwargs)
         precondition = PRIMITIVES[op].precondition if op in PRIMITIVES else None
-        if precondition and infer_call(op, args, kwargs).covered:
+        if precondition and covers(op, args, kwargs):
             with self._dispatcher:
-                holds = precondition(*args, **kwargs)
-                holds = holds.all() if holds is not None and holds.ndim else holds
-            if holds is not None:
-                self.below.handle(own.check, (holds,), {})
+                if (holds := precondition(*args, **kwargs)) is not None:
+                    own.check(holds.all() if holds.ndim else holds)
         return self.below.handle(op, args, kwargs)

@@ -8,8 +8,12 @@ from typing import Any
 import torch
 
 from torchwick import torch_private
+from torchwick.dispatch import devices
 from torchwick.errors import Unsupported
-from torchwick.ir.types import TensorType
+from torchwick.ir.graph import leaves
+from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.symint import for_torch
+from torchwick.ir.types import CPU, TensorType
 
 
 @dataclass(eq=False, slots=True)
@@ -17,27 +21,38 @@ class Memory:
     """Stands for a storage: fakes that share one are views of each other."""
 
     belongs_to_caller: bool = False
+    is_literal: bool = False  # the program's text alone decides its contents, which the fakes' payloads hold
 
 
 class FakeTensor(torch.Tensor):
-    """PyTorch's argument parsing, composite ops and autograd all work on it. A `Dispatcher` must answer for it."""
+    """A tensor that has eager's shape, dtype, strides and device, and no memory. `FakeMode` makes them."""
 
     tensor_type: TensorType
     memory: Memory
-    constant: torch.Tensor | None = None
+    constant: torch.Tensor | None = None  # the real tensor from outside that it stands for
+    payload: torch.Tensor | None = None  # its values, where they are computed too
+    is_traced: bool = False  # a node of some graph made it
 
     __torch_function__ = torch_private.disabled_torch_function
 
     @staticmethod
     def of_type(type: TensorType, memory: Memory | None = None, requires_grad: bool = False) -> FakeTensor:
+        if torch.is_inference_mode_enabled():  # an inference tensor could not become a view of an ordinary one
+            with torch.inference_mode(False):
+                return FakeTensor.of_type(type, memory, requires_grad)
+        seen, device = type, type.device if type.device == CPU else devices.for_cpp(type.device)
+        symbolic = Symbolic in {size.__class__ for size in (*type.shape, *type.strides, type.offset)}
+        if symbolic:
+            seen = type.map_sizes(for_torch)
         fake: FakeTensor = torch_private.make_wrapper_subclass(
-            FakeTensor,
-            type.shape,
-            strides=type.strides,
-            storage_offset=type.offset,
+            FakeTensor if device is type.device and type.layout is torch.strided else DisguisedTensor,
+            seen.shape,
+            strides=seen.strides,
+            storage_offset=seen.offset,
             dtype=type.dtype,
-            device=type.device,
+            device=device,
             requires_grad=requires_grad,
+            storage_size=0 if symbolic else None,
         )
         if type.conj or type.neg:
             torch_private.set_conj(fake, type.conj)
@@ -47,28 +62,77 @@ class FakeTensor(torch.Tensor):
 
     @staticmethod
     def of_constant(tensor: torch.Tensor) -> FakeTensor:
-        require_strided(tensor)
-        fake = FakeTensor.of_type(TensorType.of(tensor))
+        with torch_private.functions_disabled():
+            require_strided(tensor)
+            fake = FakeTensor.of_type(TensorType.of(tensor), Memory(belongs_to_caller=True))
         fake.constant = tensor
         return fake
 
     def retype(self, type: TensorType) -> None:
-        with torch_private.dispatch_disabled(), torch.no_grad():
-            self.as_strided_(type.shape, type.strides, type.offset)
-        self.tensor_type = type
+        self.become(FakeTensor.of_type(type, self.memory))
+
+    def become(self, other: FakeTensor) -> None:
+        """Takes on the type and memory of `other`, and keeps its own history."""
+        with torch_private.dispatch_disabled(), torch_private.functions_disabled():
+            self.data = other
+        self.tensor_type, self.memory, self.__class__ = other.tensor_type, other.memory, type(other)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Unsupported(f"`{op}` was applied to a tensor in a way that cannot be recorded")
+        """Reached only outside every mode."""
+        from torchwick.dispatch.fake_mode import FakeMode
+
+        with FakeMode():
+            return op(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FakeTensor:
+        copy = FakeTensor.of_type(self.tensor_type, requires_grad=self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            torch_private.mark_as_parameter(copy)
+        memo[id(self)] = copy
+        return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FakeTensor({self.tensor_type})"
 
 
+class DisguisedTensor(FakeTensor):
+    """A fake whose device or layout PyTorch's C++ must not see."""
+
+    __torch_function__ = torch_private.disabled_torch_function
+
+    device: Any = property(lambda self: self.tensor_type.device)
+    layout: Any = property(lambda self: self.tensor_type.layout)
+    is_sparse: Any = property(lambda self: self.layout is torch.sparse_coo)
+    is_cpu: Any = property(lambda self: self.device.type == "cpu")
+    is_cuda: Any = property(lambda self: self.device.type == "cuda")
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else int(self.device.index)
+
+
+def as_fake(tensor: torch.Tensor) -> FakeTensor:
+    return tensor if isinstance(tensor, FakeTensor) else FakeTensor.of_constant(tensor)
+
+
+def original(tensor: torch.Tensor) -> torch.Tensor:
+    """The object that the program holds."""
+    constant: torch.Tensor | None = getattr(tensor, "constant", None) if isinstance(tensor, FakeTensor) else None
+    return tensor if constant is None else constant
+
+
 def require_strided(tensor: torch.Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or torch_private.is_wrapped(tensor):
-        raise Unsupported("sparse, nested, quantized and wrapped tensors cannot be captured")
+    if tensor.layout != torch.strided:
+        raise Unsupported("sparse tensors cannot be captured")
+    require_typed(tensor)
 
 
-def type_of(fake: FakeTensor) -> TensorType:
-    return fake.tensor_type
+def require_typed(tensor: torch.Tensor) -> None:
+    if tensor.is_nested or tensor.is_quantized or torch_private.is_wrapped(tensor):
+        raise Unsupported("nested, quantized and wrapped tensors cannot be captured")
+
+
+def require_no_sparse_fakes(arguments: Any) -> None:
+    """A sparse fake can be made and returned, but C++ would take it for a strided one."""
+    for fake in leaves(DisguisedTensor, arguments):
+        require_strided(fake)

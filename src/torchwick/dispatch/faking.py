@@ -1,107 +1,128 @@
-"""The bottom layer: answers each op with fakes of the types that eager would return."""
+"""The layer that answers each op with fakes of the types that eager would return."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from torchwick.dispatch.fake_tensor import FakeTensor, type_of
-from torchwick.dispatch.layers import Args, Dispatcher, Kwargs
-from torchwick.dispatch.schema import behaviour, functional_twin, with_written_results
-from torchwick.dispatch.stand_ins import types_from_eager
+from torchwick import torch_private
+from torchwick.dispatch import inference, schema
+from torchwick.dispatch.dispatcher import Args, Kwargs
+from torchwick.dispatch.fake_tensor import FakeTensor, Memory
 from torchwick.errors import Unsupported
-from torchwick.ir.graph import Node, Value, freeze, leaves, map_leaves
-from torchwick.ir.scalar import DTYPES
-from torchwick.ir.types import CPU, TensorType
-from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, aten, require
+from torchwick.ir.graph import leaves, map_leaves
+from torchwick.ir.symbolic import Scope, Symbolic, example_of, is_same, specialised
+from torchwick.ir.types import CPU, TensorType, dense_strides
+from torchwick.ops.table import Call, aten
 
-_MEMO_LIMIT = 20_000
-_RESIZING = (aten.resize_, aten.resize_as_, aten.set_)
-
-
-class Inferred(NamedTuple):
-    types: Any
-    covered: bool  # the op table knows what this call means
+_LARGEST_LITERAL = 64
 
 
+@dataclass(frozen=True)
 class Faking:
+    frugal: bool = False  # it never allocates at full size
+    folds_literals: bool = False  # it computes small tensors that depend on no input, so that Python may read them
+    scope: Scope | None = None  # where sizes that no rule gives may get symbols of their own
+    shares_storage: bool = False  # so that PyTorch itself sees which fakes alias
+
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        about = behaviour(op)
-        if about.changes_metadata and (op.overloadpacket in _RESIZING or args[0].memory.belongs_to_caller):
+        about, fakes = schema.behaviour(op), list(leaves(FakeTensor, (args, kwargs)))
+        is_literal = self.folds_literals and _is_literal(op, fakes)
+        if is_literal and about.reads_values and (result := _fold(op, args, kwargs)) is not None:
+            return map_leaves(torch.Tensor, _literal, result)
+        if about.changes_metadata and (op.overloadpacket is aten.set_ or args[0].constant is not None):
             raise Unsupported(f"`{op}` changes the size or layout of a tensor in place", "Use the out-of-place form.")
-        types = infer_call(op, args, kwargs).types
+        types = self._types(inference.call_of(op, args, kwargs))
         if about.changes_metadata:
             args[0].retype(types)
         memory = args[0].memory if about.is_view else None
         result = map_leaves(TensorType, lambda type: FakeTensor.of_type(type, memory), types)
-        return with_written_results(op, args, kwargs, result)
+        result = schema.with_written_results(op, args, kwargs, result)
+        for view in leaves(FakeTensor, result) if about.is_view and self.shares_storage else ():
+            torch_private.share_storage(view, args[0])
+        if not (is_literal and _attach_payloads(op, args, kwargs, result)):
+            for target in schema.written_arguments(op, args, kwargs):
+                target.memory.is_literal = False
+        return result
+
+    def _types(self, call: Call) -> Any:
+        return inference.infer(call, self._types_without_rule)
+
+    def _types_without_rule(self, call: Call) -> Any:
+        if moved := inference.moved_type(call):
+            return moved
+        if inference.is_elsewhere(call, self.frugal):
+            return inference.types_elsewhere(call, self._types)
+        if not any(True for _ in leaves(Symbolic, [*call[1:], *map(list, leaves(TensorType, call[1:]))])):
+            return inference.types_without_rule(call, self.frugal)
+        types = inference.types_without_rule(_with_numbers(call, example_of), self.frugal)
+        about = schema.behaviour(call.op)
+        if about.writes and not about.changes_metadata and isinstance(types, TensorType | None):
+            return types
+        if self.scope is None or about.is_view or about.changes_metadata or isinstance(types, list):
+            _with_numbers(call, specialised)
+            return types
+        return map_leaves(TensorType, lambda type: _generalised(type, call, self.scope), types)
 
 
-def infer_call(op: Any, args: Args, kwargs: Kwargs) -> Inferred:
-    return _infer(Call(op, *map_leaves(FakeTensor, type_of, (args, kwargs))))
+def _with_numbers(call: Call, number: Any) -> Call:
+    arguments = map_leaves(TensorType, lambda type: type.map_sizes(number), call[1:])
+    return Call(call.op, *map_leaves(Symbolic, number, arguments))
 
 
-def is_covered(node: Node) -> bool:
-    return _infer(Call(node.op, *map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)))).covered
+def _generalised(example: TensorType, call: Call, scope: Any) -> TensorType:
+    """A symbolic type for a result of which only one example is known. Every replay checks it against the real one.
+
+    Element-wise ops and gradients have the shape of an argument. Any other size gets a symbol, which replay reads.
+    """
+    shapes = [type.shape for type in leaves(TensorType, call[1:])]
+    shapes += [tuple(arg) for arg in call.args if isinstance(arg, list) and any(type(n) is Symbolic for n in arg)]
+    shapes = [shape for shape in shapes if tuple(map(example_of, shape)) == example.shape]
+    keeps_shape = torch.Tag.pointwise in getattr(call.op, "tags", ()) or any(
+        n in str(call.op) for n in ("backward", "rand")
+    )
+    if keeps_shape and shapes and all(is_same(shape, shapes[0]) for shape in shapes):
+        return example._replace(shape=shapes[0], strides=dense_strides(shapes[0], example.order))
+    return example.with_symbols(scope)
 
 
-_memo: dict[Any, Inferred] = {}
+# Literals
 
 
-def _infer(call: Call) -> Inferred:
-    """Memoised, so a model's repeated layers cost one look-up per op."""
-    key = (call.op, freeze(call[1:]), torch.get_default_dtype())
-    inferred = _memo.get(key)
-    if inferred is None:
-        try:
-            inferred = Inferred(_types_from_table(call), True)
-        except Declined:
-            inferred = Inferred(_types_without_rule(call), False)
-        if len(_memo) >= _MEMO_LIMIT:
-            _memo.clear()
-        _memo[key] = inferred
-    return inferred
+def _is_literal(op: Any, fakes: list[FakeTensor]) -> bool:
+    if getattr(op, "namespace", None) != "aten" or schema.behaviour(op).is_random:
+        return False
+    return op is aten.lift_fresh_copy.default or all(fake.memory.is_literal for fake in fakes)
 
 
-def _has_native_elements(type: TensorType) -> bool:
-    return type.dtype in DTYPES and type.device == CPU and not type.conj and not type.neg
+def _fold(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """None when the op fails: that is for the graph to find out."""
+    arguments = map_leaves(
+        FakeTensor, lambda fake: fake.constant if fake.payload is None else fake.payload, (args, kwargs)
+    )
+    if not any(True for _ in leaves(Symbolic, arguments)):
+        with contextlib.suppress(Exception), torch_private.dispatch_disabled():
+            return op(*arguments[0], **arguments[1])
+    return None
 
 
-def _types_from_table(call: Call) -> Any:
-    op, args, kwargs = call
-    require(behaviour(op).is_view or all(map(_has_native_elements, leaves(TensorType, call[1:]))))
-    if op in PRIMITIVES:
-        types = PRIMITIVES[op].rule(call, *args, **kwargs)
-    elif op in DECOMPOSITIONS:
-        types = _types_from_decomposition(call)
-    else:
-        twin = functional_twin(op)
-        require(twin in PRIMITIVES or twin in DECOMPOSITIONS)
-        types = _types_from_table(Call(twin, args, kwargs))
-        if not behaviour(op).changes_metadata:
-            require((types.shape, types.dtype) == (args[0].shape, args[0].dtype) and not args[0].may_overlap)
-            types = args[0]
-    require(behaviour(op).is_view or all(map(_has_native_elements, leaves(TensorType, types))))
-    return types
+def _literal(tensor: torch.Tensor) -> FakeTensor:
+    fake = FakeTensor.of_type(TensorType.of(tensor), Memory(is_literal=True))
+    fake.payload = tensor
+    return fake
 
 
-def _types_from_decomposition(call: Call) -> Any:
-    args, kwargs = map_leaves(TensorType, FakeTensor.of_type, call[1:])
-    try:
-        with Dispatcher(Faking()):
-            return map_leaves(FakeTensor, type_of, DECOMPOSITIONS[call.op](*args, **kwargs))
-    except (RuntimeError, IndexError, ValueError) as error:  # a part was rejected, but eager must reject the whole
-        raise Declined from error
-
-
-def _types_without_rule(call: Call) -> Any:
-    op = call.op
-    masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, call.args[1:]))
-    if behaviour(op).reads_values and (op is not aten.index.Tensor or masks):
-        raise Unsupported(
-            f"the program needs a tensor's values, through `{op}`",
-            "Use torch.where or a mask in place of Python control flow and data-dependent sizes.",
-        )
-    known = any(key in table for key in (op, functional_twin(op)) for table in (PRIMITIVES, DECOMPOSITIONS))
-    return types_from_eager(call, trust_errors=known)
+def _attach_payloads(op: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
+    fakes = list(leaves(FakeTensor, result))
+    types = [fake.tensor_type for fake in fakes]
+    if not all(type(t.numel) is int and t.numel <= _LARGEST_LITERAL and t.device == CPU for t in types):
+        for fake in fakes:  # a large view, of which there will be no payload
+            fake.memory.is_literal = False
+        return False
+    payloads = list(leaves(torch.Tensor, _fold(op, args, kwargs)))
+    for fake, payload in zip(fakes, payloads):
+        fake.payload, fake.memory.is_literal = payload, True
+    return bool(payloads)

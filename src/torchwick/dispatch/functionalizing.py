@@ -7,19 +7,21 @@ one op (`window`) takes every kind of view, one op (`overwrite`) writes through 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
 from torchwick.dispatch import schema
+from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.dispatch.faking import infer_call
-from torchwick.dispatch.layers import Args, Kwargs, Layer
+from torchwick.dispatch.inference import covers
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import TensorType
 from torchwick.ops import own
+from torchwick.ops.movement import copied_as
 from torchwick.ops.table import PRIMITIVES, Kind, aten
 
 
@@ -28,6 +30,7 @@ class _Cell:
     original: FakeTensor
     contents: FakeTensor
     reinterpreted: bool = False  # some view of it is no plain window: another dtype, say
+    is_shared: bool = False  # on some runs it is the same memory as another cell
     counts_writes: bool = False  # some write must show in autograd's version counter
 
 
@@ -41,23 +44,25 @@ class _Alias:
 
 
 class Functionalizing:
-    def __init__(self, below: Layer) -> None:
+    def __init__(self, below: Handler) -> None:
         self.below = below
         self._aliases: dict[int, _Alias] = {}
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if schema.behaviour(op).changes_metadata:
             op = schema.functional_twin(op)
-            if op is None:
+            if op is None or not schema.behaviour(op).is_view or args[0].memory.belongs_to_caller:
                 raise Unsupported("a change of metadata has no functional form")
         present = map_leaves(FakeTensor, self._present, (args, kwargs))
         targets = schema.written_arguments(op, args, kwargs)
         if targets:
             return self._handle_write(op, args, kwargs, present, targets)
         result = self.below.handle(op, *present)
+        if positions := schema.behaviour(op).may_return:
+            self._share([*(args[position] for position in positions), *leaves(FakeTensor, result)])
         if schema.behaviour(op).is_view:
             parent = self._alias(args[0])
-            parent.cell.reinterpreted |= not infer_call(op, *present).covered
+            parent.cell.reinterpreted |= not covers(op, *present)
             hidden = parent.through_data or op is own.data
             for view in leaves(FakeTensor, result):
                 self._aliases[id(view)] = _Alias(view, parent.cell, view, parent.cell.contents, hidden)
@@ -70,16 +75,29 @@ class Functionalizing:
             return self._window(cell.original, tensor.tensor_type)
         return self._present(tensor)
 
-    def write_back(self) -> None:
-        """Ends the graph with the only writes that it keeps: one `copy_` into each input that changed."""
+    def changed(self) -> Iterator[tuple[FakeTensor, FakeTensor]]:
+        """Each tensor of the caller's that was written to, and what it must end up holding."""
         for cell in dict.fromkeys(alias.cell for alias in self._aliases.values()):
             if cell.contents is cell.original:
                 continue
             if cell.reinterpreted:
                 raise Unsupported("memory is written while it is also seen as another dtype or layout")
             if cell.original.memory.belongs_to_caller:
-                target = cell.original if cell.counts_writes else self.below.handle(own.data, (cell.original,), {})
-                self.below.handle(aten.copy_.default, (target, cell.contents), {})
+                yield cell.original, cell.contents
+
+    def write_back(self) -> None:
+        """Ends the graph with the only writes that it keeps: one `copy_` into each input that changed."""
+        for original, contents in list(self.changed()):
+            target = (
+                original if self._alias(original).cell.counts_writes else self.below.handle(own.data, (original,), {})
+            )
+            self.below.handle(aten.copy_.default, (target, contents), {})
+
+    def _share(self, tensors: list[FakeTensor]) -> None:
+        for cell in (self._alias(tensor).cell for tensor in tensors):
+            cell.is_shared = True
+            if cell.original.memory.belongs_to_caller and cell.contents is not cell.original:
+                raise Unsupported("a branch may return an argument that was written to")
 
     def _alias(self, tensor: FakeTensor) -> _Alias:
         if id(tensor) not in self._aliases:
@@ -101,9 +119,11 @@ class Functionalizing:
         return window
 
     def _handle_write(self, op: Any, args: Args, kwargs: Kwargs, present: Any, targets: list[FakeTensor]) -> Any:
+        if isinstance(op, schema.Region):
+            raise Unsupported("a branch or the body of a loop writes to a tensor from outside it")
         twin = schema.functional_twin(op)
         self._require_no_hazard(twin, targets, list(leaves(FakeTensor, (args, kwargs))))
-        if twin is not None and infer_call(op, *present).covered:
+        if twin is not None and covers(op, *present):
             source = present[0][1] if twin is aten.copy.default else self.below.handle(twin, *present)
             self._write(args[0], source, is_fresh=twin is not aten.copy.default)
             return args[0]
@@ -127,10 +147,13 @@ class Functionalizing:
         cell, type, whole = alias.cell, target.tensor_type, alias.cell.original.tensor_type
         if whole.may_overlap or type.may_overlap or whole.offset or whole.conj or whole.neg:
             raise Unsupported("a write goes to a tensor whose elements share memory")
+        if cell.is_shared:
+            raise Unsupported("a write goes to a tensor that a branch or a loop may have passed on")
         cell.counts_writes |= not alias.through_data
         if whole.is_dense and type.numel == whole.numel and not type.offset:
             if not is_fresh or source.tensor_type != type:
-                source = self.below.handle(aten.copy.default, (self._present(target), source), {})
+                with Dispatcher(Route(self.below)):
+                    source = copied_as(source, type)
             cell.contents = self._window(source, whole)
         else:
             source = self.below.handle(aten.expand.default, (source, type.shape), {})

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 
 from torchwick import torch_private
+from torchwick.ir.graph import Graph
 from torchwick.ops.own import OwnOp, exact_copy
 from torchwick.ops.table import PRIMITIVES, Kind, aten
 
 Slot = tuple[int, str]  # an argument's position and name
+
+RESIZING = (aten.resize_, aten.resize_as_)
 
 # Aliasing and writes that the schemas leave out.
 _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
@@ -30,10 +33,23 @@ class Behaviour:
     is_random: bool = False
     reads_values: bool = False  # the data decides its result's shape, or it returns a Python value
     is_composite: bool = False
+    may_return: tuple[int, ...] = ()  # the arguments whose memory its results share on some runs
+
+
+class Region(OwnOp):
+    """An op made for one node, which knows its own behaviour and types. Its arguments are tensors and numbers."""
+
+    subgraphs: dict[str, Graph]
+    behaviour: Behaviour
+    types: Callable[[tuple[Any, ...]], Any]  # from the types of its arguments
+
+
+def behaviour(op: Any) -> Behaviour:
+    return op.behaviour if isinstance(op, Region) else _fixed_behaviour(op)
 
 
 @functools.cache
-def behaviour(op: Any) -> Behaviour:
+def _fixed_behaviour(op: Any) -> Behaviour:
     if isinstance(op, OnCopies):
         return Behaviour(is_random=behaviour(op.op).is_random)
     if isinstance(op, OwnOp):
@@ -86,10 +102,14 @@ def with_written_results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
     return parts[0] if len(returns) == 1 else tuple(parts)
 
 
-@functools.cache
 def functional_twin(op: Any) -> Any:
     """For `add_`, the overload of `add` with the same arguments; None when there is none."""
-    if isinstance(op, OwnOp) or op.namespace != "aten" or behaviour(op).writes != ((0, "self"),):
+    return None if isinstance(op, OwnOp) else _find_twin(op)
+
+
+@functools.cache
+def _find_twin(op: Any) -> Any:
+    if op.namespace != "aten" or behaviour(op).writes != ((0, "self"),):
         return None
 
     def signature(overload: Any) -> list[tuple[str, str]]:

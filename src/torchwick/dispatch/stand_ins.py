@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from torchwick import torch_private
-from torchwick.dispatch.fake_tensor import require_strided
+from torchwick.dispatch.fake_tensor import require_typed
 from torchwick.dispatch.randomness import RandomState
 from torchwick.dispatch.schema import behaviour, written_arguments
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import CPU, TensorType
-from torchwick.ops.table import Call
+from torchwick.ops.table import PRIMITIVES, Call, Kind, aten
 
 _META = torch.device("meta")
+_LARGEST_FRUGAL_STAND_IN = 2**18
 
 
 def types_from_eager(call: Call, *, trust_errors: bool) -> Any:
@@ -37,6 +39,48 @@ def types_from_eager(call: Call, *, trust_errors: bool) -> Any:
         raise
 
 
+def types_without_memory(call: Call, *, trust_errors: bool) -> Any:
+    """Asks the meta kernel first, and lets the real one have the last word only where everything is small.
+
+    An op from outside ATen may do anything, so its real kernel is never tried.
+    """
+    op, given = call.op, list(leaves(TensorType, call[1:]))
+    may_run = getattr(op, "namespace", "aten") == "aten" and _are_small(given)
+    if behaviour(op).is_random and behaviour(op).writes and len(given) == 1:  # initialisers, which need no meta kernel
+        _run(Call(op, (TensorType.dense(given[0].dtype, ()), *call.args[1:]), call.kwargs), integer_fill=0)
+        return given[0]
+    try:
+        types = _run_on_meta(call)
+    except Exception as error:
+        if may_run:
+            return types_from_eager(call, trust_errors=trust_errors)
+        if isinstance(error, NotImplementedError) or "fake impl" in str(error):
+            remedy = "Give it a meta kernel, for example with torch.library.register_fake."
+            raise Unsupported(f"the types of the results of `{op}` are unknown", remedy) from error
+        raise
+    if may_run and _are_small(leaves(TensorType, types)):
+        return types_from_eager(call, trust_errors=trust_errors)
+    if (
+        op in PRIMITIVES
+        and PRIMITIVES[op].kind is Kind.MATMUL
+        and len({type.dtype for type in given}) > 1
+        and op is not aten.convolution.default
+    ):
+        _run(_shrunk(call), integer_fill=0)  # meta kernels accept mixtures of dtypes that real ones reject
+    return types
+
+
+def _are_small(types: Iterable[TensorType]) -> bool:
+    return all(type.offset + max(type.span, type.numel) <= _LARGEST_FRUGAL_STAND_IN for type in types)
+
+
+def _shrunk(call: Call) -> Call:
+    def shrink(type: TensorType) -> TensorType:
+        return TensorType.dense(type.dtype, [min(size, 1) for size in type.shape])
+
+    return Call(call.op, *map_leaves(TensorType, shrink, call[1:]))
+
+
 def _stand_in(type: TensorType, integer_fill: int) -> torch.Tensor:
     fill = 1 if type.dtype.is_floating_point or type.dtype.is_complex else integer_fill
     memory = torch.full([type.offset + type.span], fill, dtype=type.dtype, device=type.device)
@@ -47,11 +91,18 @@ def _stand_in(type: TensorType, integer_fill: int) -> torch.Tensor:
 
 
 def _type(tensor: torch.Tensor) -> TensorType:
-    require_strided(tensor)
-    return TensorType.of(tensor, int(tensor.storage_offset()))
+    require_typed(tensor)
+    return TensorType.of(tensor, int(tensor.storage_offset()) if tensor.layout == torch.strided else 0)
 
 
 def _run(call: Call, integer_fill: int) -> Any:
+    if any(type.layout is not torch.strided for type in leaves(TensorType, call[1:])):
+        raise Unsupported("sparse tensors cannot be captured")
+    with torch_private.dispatch_disabled(), torch_private.functions_disabled():
+        return _run_unobserved(call, integer_fill)
+
+
+def _run_unobserved(call: Call, integer_fill: int) -> Any:
     op, about = call.op, behaviour(call.op)
     args, kwargs = map_leaves(TensorType, functools.partial(_stand_in, integer_fill=integer_fill), call[1:])
     given = list(leaves(torch.Tensor, (args, kwargs)))
@@ -74,16 +125,17 @@ def _run(call: Call, integer_fill: int) -> Any:
 def _require_fresh(op: Any, result: Any, given: list[torch.Tensor], written: list[torch.Tensor]) -> None:
     storages = [tensor.untyped_storage() for tensor in given]
     for tensor in leaves(torch.Tensor, result):
-        require_strided(tensor)
-        if not any(tensor is target for target in written):
+        if tensor.layout == torch.strided and not any(tensor is target for target in written):
             if any(tensor.untyped_storage() is storage for storage in storages):
                 raise Unsupported(f"`{op}` returns shared memory, though its schema says otherwise")
             storages.append(tensor.untyped_storage())
 
 
 def _run_on_meta(call: Call) -> Any:
-    device = next((type.device for type in leaves(TensorType, call[1:])), CPU)
+    device = call.kwargs.get("device") or next((type.device for type in leaves(TensorType, call[1:])), CPU)
     args, kwargs = map_leaves(TensorType, lambda type: type._replace(device=_META), call[1:])
+    if "device" in (argument.name for argument in torch_private.schema(call.op).arguments if argument.kwarg_only):
+        kwargs["device"] = _META
     kwargs = {key: None if isinstance(value, torch.Generator) else value for key, value in kwargs.items()}
     result = _run(Call(call.op, args, kwargs), integer_fill=0)
     return map_leaves(TensorType, lambda type: type._replace(device=device), result)

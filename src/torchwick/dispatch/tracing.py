@@ -2,44 +2,109 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchwick.dispatch.fake_tensor import FakeTensor, Memory
-from torchwick.dispatch.layers import Args, Kwargs, Layer
-from torchwick.errors import Location, Unsupported
-from torchwick.ir.graph import Graph, Node, Value, map_leaves
+from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
+from torchwick.dispatch.fake_tensor import FakeTensor, Memory, original, require_typed
+from torchwick.dispatch.schema import behaviour
+from torchwick.errors import Location, Unsupported, calling_location
+from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.symbolic import Scope, Symbolic
+from torchwick.ir.symint import type_of
 from torchwick.ir.types import TensorType
+from torchwick.ops import own
 
 
 class Tracing:
-    def __init__(self, below: Layer) -> None:
-        self.below = below
-        self.graph = Graph()
-        self.location: Location | None = None  # set by whoever drives the trace
-        self._values: dict[int, tuple[FakeTensor, Value]] = {}  # holding the fake keeps its id its own
+    """A tensor that it has not seen becomes a constant or, in a subgraph, a further input that is listed in `lifted`."""
+
+    def __init__(
+        self, below: Handler, locate: Callable[[], Location | None] = calling_location, *, is_subgraph: bool = False
+    ) -> None:
+        self.below, self.locate, self.is_subgraph = below, locate, is_subgraph
+        self.graph = Graph(grad_enabled=torch.is_grad_enabled())
+        self.scope = Scope(self._add_guard)
+        self.lifted: list[torch.Tensor] = []
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._computed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._input_symbols: set[Symbolic] = set()
 
     def add_input(self, type: TensorType, name: str, requires_grad: bool = False) -> FakeTensor:
         fake = FakeTensor.of_type(type, Memory(belongs_to_caller=True), requires_grad)
-        self.graph.inputs.append(self._define(fake, name))
+        self.declare_input(fake, name)
         return fake
 
+    def declare_input(self, tensor: torch.Tensor, name: str) -> None:
+        value = self._define(tensor, name)
+        self.graph.inputs.append(value)
+        self._input_symbols.update(leaves(Symbolic, list(value.type)))
+
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        operands = map_leaves(FakeTensor, self.value_of, (args, kwargs))
+        operands = map_leaves(torch.Tensor, self.value_of, (args, kwargs))
         result = self.below.handle(op, args, kwargs)
-        results = map_leaves(FakeTensor, self._define, result)
-        self.graph.nodes.append(Node(op, operands[0], operands[1], results, torch.is_grad_enabled(), self.location))
+        if isinstance(result, bool | int | float | complex):
+            if not all(isinstance(t, FakeTensor) and t.memory.is_literal for t in leaves(torch.Tensor, args)):
+                self._append(own.expect, ((result, op, *operands[0]), operands[1]), None)
+            return result
+        if not behaviour(op).is_view and not behaviour(op).writes:
+            made = [t for t in leaves(torch.Tensor, result) if type(t) is torch.Tensor and t.layout == torch.strided]
+            self._computed_storages.update(
+                tensor.untyped_storage() for tensor in made if not behaviour(op).is_composite
+            )
+        self._append(op, operands, result)
         return result
 
-    def value_of(self, fake: FakeTensor) -> Value:
-        if id(fake) not in self._values:
-            if fake.constant is None:
-                raise Unsupported("a tensor was made in a way that cannot be recorded")
-            self.graph.constants[self._define(fake)] = fake.constant
-        return self._values[id(fake)][1]
+    def record(self, op: Any, args: Args, result: Any) -> None:
+        """Adds a node for something that has already happened."""
+        self._append(op, (map_leaves(torch.Tensor, self.value_of, args), {}), result)
 
-    def _define(self, fake: FakeTensor, name: str = "") -> Value:
-        value = Value(fake.tensor_type, name)
-        self._values[id(fake)] = fake, value
+    def _append(self, op: Any, operands: Any, result: Any) -> None:
+        for fake in leaves(FakeTensor, result):
+            fake.is_traced |= not self.has_seen(fake)
+        results = map_leaves(torch.Tensor, self._define, result)
+        self.graph.nodes.append(Node(op, operands[0], operands[1], results, torch.is_grad_enabled(), self.locate()))
+
+    def _add_guard(self, condition: Symbolic) -> None:
+        if condition.symbols <= self._input_symbols:
+            self.graph.guards[condition] = self.locate()
+        else:
+            self._append(own.assume, ((condition, condition.text), {}), None)
+
+    def finish(self, outputs: list[Any]) -> Graph:
+        self.graph.outputs = map_leaves(torch.Tensor, self.value_of, outputs)
+        self.scope.on_guard = lambda condition: None
+        return self.graph
+
+    def has_seen(self, tensor: torch.Tensor) -> bool:
+        entry = self._values.get(id(original(tensor)))
+        return entry is not None and entry[0]() is original(tensor)
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        if not self.has_seen(tensor):
+            self._admit(tensor)
+        return self._values[id(original(tensor))][1]
+
+    def _admit(self, tensor: torch.Tensor) -> None:
+        held = original(tensor)
+        if self.is_subgraph:
+            self.lifted.append(held)
+            self.graph.inputs.append(self._define(tensor))
+            return
+        if isinstance(held, FakeTensor):
+            is_lost = held.is_traced  # in a subgraph or another trace
+        else:
+            is_lost = held.layout == torch.strided and held.untyped_storage() in self._computed_storages
+        if is_lost:
+            cause = "a tensor was made in a way that cannot be recorded"
+            raise Unsupported(cause, "Make it with an ordinary op, and return it from any branch that makes it.")
+        require_typed(held)
+        self.graph.constants[self._define(tensor)] = held
+
+    def _define(self, tensor: torch.Tensor, name: str = "") -> Value:
+        value = Value(type_of(tensor), name)
+        self._values[id(original(tensor))] = weakref.ref(original(tensor)), value
         return value

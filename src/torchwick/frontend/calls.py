@@ -57,5 +57,5 @@ def call_python(vm: Interpreter, function: types.FunctionType, args: tuple[Any, 
     variables = bind_arguments(code, args, kwargs, default)
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))
-    builtins = vm.heap.constant(function.__builtins__)
+    builtins = vm.heap.constant(function.__builtins__)  # type: ignore[attr-defined]
     return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables))

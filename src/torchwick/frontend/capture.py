@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from torchwick.dispatch.aliasing import owners, written_inputs
+from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.guards import ARGS, KWARGS, Check, Source
 from torchwick.frontend.heap import Heap
@@ -13,7 +15,6 @@ from torchwick.frontend.rebuilding import Finish, Rebuilder
 from torchwick.frontend.values import Raised
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph
-from torchwick.passes.aliasing import owners, written_inputs
 from torchwick.pysource import positional_names
 
 
@@ -81,8 +82,9 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
     finish = rebuilder.build(result)
     for generator in vm.generators:
         generator.drop()
-    graph = vm.tracing.graph
-    graph.outputs = [vm.tracing.value_of(tensor) for tensor in rebuilder.tensors]
+    graph = vm.tracing.finish(rebuilder.tensors)
+    if any(isinstance(tensor, FakeTensor) for tensor in graph.constants.values()):
+        raise Unsupported("a tensor was made in a way that cannot be recorded")
     check_graph(graph)
     vm.heap.guard_aliasing()
     needs_autograd = _needs_autograd(vm, graph, rebuilder)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Effect, Heap
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import MISSING, Super, is_frozen_class
+from torchwick.frontend.values import MISSING, Super, is_frozen_class, natively
 
 _MRO, _NAMESPACE = vars(type)["__mro__"], vars(type)["__dict__"]
 
@@ -27,6 +27,8 @@ class Classes:
     def type_of(self, value: object) -> type:
         """The class that the value would have in eager."""
         kind = type(value)
+        if kind is DisguisedTensor:
+            raise Unsupported("the program uses a sparse tensor, or one on a device that this machine lacks")
         if kind is FakeTensor:
             older = self._heap.older(value)
             return type(older.value) if older else torch.Tensor
@@ -35,12 +37,14 @@ class Classes:
     def order(self, cls: type) -> tuple[type, ...]:
         if id(cls) not in self._orders:
             order = self._orders[id(cls)] = _MRO.__get__(cls)
-            if not is_frozen_class(cls):
+            if not is_frozen_class(cls) and self._heap.older(cls):
                 guards = self._heap.guards
                 guards.require(f"{guards.constant(cls)}.__mro__ is {guards.constant(order)}")
         return self._orders[id(cls)]
 
     def namespace(self, cls: type) -> Any:
+        if not self._heap.older(cls):
+            return _NAMESPACE.__get__(cls)
         if id(cls) not in self._namespaces:
             self._namespaces[id(cls)] = self._heap.constant(_NAMESPACE.__get__(cls))
         return self._namespaces[id(cls)]
@@ -71,5 +75,8 @@ class Classes:
         if is_frozen_class(cls) or name.startswith("__"):
             raise Unsupported(f"the program changes `{cls.__name__}.{name}`")
         method, args = (type.__delattr__, (cls, name)) if value is MISSING else (type.__setattr__, (cls, name, value))
-        self._shadows.put(self.namespace(cls), name, value, Effect(method, args, {}))
+        if self._heap.older(cls):
+            self._shadows.put(self.namespace(cls), name, value, Effect(method, args, {}))
+        else:
+            natively(method, *args)
         self._found.clear()

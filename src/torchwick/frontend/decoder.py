@@ -5,6 +5,7 @@ A call always has two slots under its arguments: the callable and `NULL`, in eit
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import sys
@@ -36,6 +37,14 @@ class Program:
     instructions: list[Instruction]
     offsets: list[int]  # of the bytecode that each instruction came from
     handlers: list[tuple[range, Handler]]  # by bytecode offset
+
+    def only_raises_from(self, position: int) -> bool:
+        """Whether the code here runs straight into a `raise` that nothing in the function handles."""
+        for place in range(position, len(self.instructions)):
+            op = self.instructions[place][0]
+            if op == "throw" or op.startswith(("jump", "next_", "finish", "suspend", "rethrow")):
+                return op == "throw" and self.handler_at(place) is None
+        return False
 
     def handler_at(self, position: int) -> Handler | None:
         return next((handler for covered, handler in self.handlers if self.offsets[position] in covered), None)
@@ -209,6 +218,10 @@ _TRANSLATIONS: dict[str, Translation] = {
     "LOAD_GLOBAL": _load_global,
     "STORE_GLOBAL": _named("store_global"),
     "DELETE_GLOBAL": _named("delete_global"),
+    "LOAD_BUILD_CLASS": _fixed(("constant", builtins.__build_class__)),
+    "LOAD_NAME": _named("load_name"),
+    "STORE_NAME": _named("store_name"),
+    "LOAD_CLASSDEREF": _local("load_cell"),
     "IMPORT_NAME": _named("import_module"),
     "IMPORT_FROM": _named("import_from"),
     # Attributes, items and operators

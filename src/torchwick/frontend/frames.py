@@ -24,6 +24,7 @@ class Frame:
     position: int = 0  # of the next instruction
     caller: Frame | None = None
     finished: bool = False
+    namespace: dict[str, Any] = field(default_factory=dict)  # of a class statement
 
     def pop(self, count: int) -> list[Any]:
         start = len(self.stack) - count

@@ -23,7 +23,7 @@ class Generator:
 
     def __init__(self, vm: Interpreter, frame: Frame) -> None:
         self._vm, self.frame = vm, frame
-        self._started = self._running = False
+        self.resumptions, self._running = 0, False
         self._handling: BaseException | None = None
 
     def __iter__(self) -> Generator:
@@ -38,7 +38,7 @@ class Generator:
             raise
 
     def send(self, value: Any) -> Any:
-        if value is not None and not self._started:
+        if value is not None and not self.resumptions:
             raise Raised(TypeError("can't send non-None value to a just-started generator"))
         if self.frame.finished:
             raise Raised(StopIteration())
@@ -63,11 +63,11 @@ class Generator:
             raise Raised(RuntimeError("generator ignored GeneratorExit"))
 
     def _is_delegating(self) -> bool:
-        return self._started and self.frame.program.instructions[self.frame.position - 2][0].startswith("send")
+        return bool(self.resumptions) and self.frame.program.instructions[self.frame.position - 2][0].startswith("send")
 
     def drop(self) -> None:
         """Eager closes it when its last reference goes. That moment is unknown, so closing must do nothing."""
-        if self.frame.finished or not self._started:
+        if self.frame.finished or not self.resumptions:
             return
         program = self.frame.program
         allowed = [step if step[0] in _FINDS_A_HANDLER else ("cleanup", None) for step in program.instructions]
@@ -78,7 +78,7 @@ class Generator:
         if self._running:
             raise Raised(ValueError("generator already executing"))
         vm, outer = self._vm, self._vm.handling
-        self._started = self._running = True
+        self.resumptions, self._running = self.resumptions + 1, True
         vm.handling = self._handling or outer
         try:
             result = vm.run(self.frame, error)

@@ -41,6 +41,7 @@ class Heap:
         self.guards = Guards()
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
+        self.new_classes: dict[int, type] = {}
         self._tracing = tracing
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
@@ -48,7 +49,7 @@ class Heap:
 
     def older(self, value: object) -> Older | None:
         older = self._older.get(id(value))
-        if older is None and is_permanent(value):
+        if older is None and is_permanent(value) and id(value) not in self.new_classes:
             older = self._register(value, self._constant_source(value), value)
         return older
 

@@ -8,8 +8,9 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, containers, imports, protocols
+from torchwick.frontend import attributes, containers, imports, protocols, tensors
 from torchwick.frontend.decoder import NULL
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
@@ -136,6 +137,19 @@ def delete_global(vm: Interpreter, frame: Frame, name: str) -> None:
 
 
 @instruction
+def load_name(vm: Interpreter, frame: Frame, name: str) -> None:
+    if name in frame.namespace:
+        frame.stack.append(frame.namespace[name])
+    else:
+        load_global(vm, frame, name)
+
+
+@instruction
+def store_name(vm: Interpreter, frame: Frame, name: str) -> None:
+    frame.namespace[name] = frame.stack.pop()
+
+
+@instruction
 def import_module(vm: Interpreter, frame: Frame, name: str) -> None:
     level, wanted = frame.pop(2)
     module = imports.import_module(
@@ -207,7 +221,8 @@ def unary(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @instruction
 def to_bool(vm: Interpreter, frame: Frame, _: None) -> None:
-    frame.stack.append(protocols.truth(vm, frame.stack.pop()))
+    if not frame.program.instructions[frame.position][0].startswith("jump_if"):  # which asks by itself
+        frame.stack.append(protocols.truth(vm, frame.stack.pop()))
 
 
 @instruction
@@ -338,16 +353,26 @@ def jump(vm: Interpreter, frame: Frame, target: int) -> None:
     frame.position = target
 
 
+def _jump_if(wanted: bool, vm: Interpreter, frame: Frame, target: int) -> None:
+    """A test of a tensor that only validates it becomes a check in the graph."""
+    subject, program = frame.stack.pop(), frame.program
+    if type(subject) is FakeTensor and subject.numel() == 1 and not subject.memory.is_literal:
+        stays, jumps = program.only_raises_from(target), program.only_raises_from(frame.position)
+        if stays != jumps:
+            tensors.assume_truth(vm, subject, wanted == jumps)
+            subject = wanted == jumps
+    if protocols.truth(vm, subject) == wanted:
+        jump(vm, frame, target)
+
+
 @instruction
 def jump_if_true(vm: Interpreter, frame: Frame, target: int) -> None:
-    if protocols.truth(vm, frame.stack.pop()):
-        jump(vm, frame, target)
+    _jump_if(True, vm, frame, target)
 
 
 @instruction
 def jump_if_false(vm: Interpreter, frame: Frame, target: int) -> None:
-    if not protocols.truth(vm, frame.stack.pop()):
-        jump(vm, frame, target)
+    _jump_if(False, vm, frame, target)
 
 
 @instruction

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import sysconfig
 import types
 from typing import Any
 
-import torch
-
+from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.faking import Faking
-from torchwick.dispatch.layers import Dispatcher
 from torchwick.dispatch.tracing import Tracing
-from torchwick.errors import Location, Unsupported
+from torchwick.errors import BranchMismatch, Location, Unsupported, is_library
 from torchwick.frontend import calls
 from torchwick.frontend.classes import Classes
 from torchwick.frontend.frames import Frame
@@ -27,16 +23,13 @@ from torchwick.frontend.values import Raised
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
 _DEEPEST_CALLS = 300
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
 
 class Interpreter:
     """Captures one call."""
 
     def __init__(self) -> None:
-        self.tracing = Tracing(Faking())
-        self.dispatcher = Dispatcher(self.tracing)
+        self.tracing = Tracing(Faking(folds_literals=True), self.user_location)
+        self.dispatcher = Dispatcher(Route(self.tracing, (Layer.TRACE, Layer.FAKE), self.tracing))
         self.heap = Heap(self.tracing)
         self.shadows = Shadows(self.heap)
         self.classes = Classes(self.heap, self.shadows)
@@ -46,6 +39,7 @@ class Interpreter:
         self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
         self.context: dict[Any, Any] = {}  # the context variables that the program has set
+        self.operator_calls: list[tuple[Any, Layer, list[int]]] = []  # those in progress, with their functions
         self.tensor_error: Unsupported | None = None
         self._steps = self._depth = 0
 
@@ -67,6 +61,8 @@ class Interpreter:
             return self._execute(frame, error)
         except Unsupported as reason:
             reason.location = reason.location or self.user_location()
+            raise
+        except BranchMismatch:
             raise
         except Exception as fault:  # ours, since the program's own exceptions travel as `Raised`
             lost = Unsupported(f"the interpreter could not follow this step ({type(fault).__name__}: {fault})")
@@ -117,12 +113,7 @@ class Interpreter:
     def user_location(self) -> Location | None:
         """The innermost line outside PyTorch, torchwick and the standard library, or else the innermost of all."""
         frame = self.frame
-        while frame is not None and _is_library(frame.code.co_filename):
+        while frame is not None and is_library(frame.code.co_filename):
             frame = frame.caller
         frame = frame or self.frame
         return frame.location if frame else None
-
-
-def _is_library(file: str) -> bool:
-    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in file
-    return is_standard or file.startswith(_LIBRARIES)

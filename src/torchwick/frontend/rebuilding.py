@@ -58,6 +58,8 @@ class Rebuilder:
         return self._effect(Effect(function, values, {}))
 
     def _expression(self, value: Any) -> str:
+        if id(value) in self._heap.new_classes:
+            raise Unsupported(f"the class `{value.__name__}` that the call defined outlives it", "Define it outside.")
         if is_atom(value) or is_permanent(value):
             return self._writer.constant(value)
         if id(value) not in self._names:
@@ -72,7 +74,7 @@ class Rebuilder:
         if older := self._heap.older(value):
             self.sources.append(older.source)
             return f"older[{len(self.sources) - 1}]"
-        if kind is FakeTensor:
+        if issubclass(kind, FakeTensor):
             self.tensors.append(value)
             return f"outputs[{len(self.tensors) - 1}]"
         if kind is tuple:

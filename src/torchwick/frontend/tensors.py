@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchwick import torch_private
-from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.errors import Unsupported
+from torchwick.dispatch.dispatcher import PRIVATE_READERS
+from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
+from torchwick.errors import BranchMismatch, Unsupported
 from torchwick.frontend.plain import snapshot
 from torchwick.frontend.values import Raised, name_of
 from torchwick.ir.graph import leaves
@@ -51,7 +53,8 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
         raise Unsupported(f"`{name}` reaches a tensor's memory or history, which a graph cannot record")
 
     def leaf(value: Any) -> Any:
-        if type(value) is FakeTensor:
+        if isinstance(value, FakeTensor):
+            require_strided(value)
             return value
         if isinstance(value, torch.Generator | enum.Enum | type):
             return vm.heap.pin(value)
@@ -60,7 +63,7 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     args, kwargs = snapshot(vm, (args, kwargs), leaf)
     if name in _FROM_DATA and _lists_tensors([*args, *kwargs.values()], indexing=name.startswith("__")):
         raise Unsupported("a tensor is made from a list that holds tensors", "Use torch.stack.")
-    return _recorded(vm, function, *args, **kwargs)
+    return recorded(vm, function, *args, **kwargs)
 
 
 def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
@@ -70,16 +73,18 @@ def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
     return any(type(part) is not FakeTensor and any(True for _ in leaves(FakeTensor, part)) for part in parts)
 
 
-def _recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    vm.tracing.location = vm.user_location()
+def recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     vm.count_step()
+    whole = function in PRIVATE_READERS and not own.needs_autograd((args, kwargs))
     try:
-        with vm.dispatcher:
+        with vm.dispatcher, torch_private.below_autograd() if whole else contextlib.nullcontext():
             result = function(*args, **kwargs)
+    except BranchMismatch:
+        raise
     except Exception as error:
         vm.note_tensor_error(error)
         raise Raised(error.with_traceback(None)) from None
-    if any(type(tensor) is not FakeTensor for tensor in leaves(torch.Tensor, result)):
+    if any(not isinstance(tensor, FakeTensor) for tensor in leaves(torch.Tensor, result)):
         raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
     return result
 
@@ -89,7 +94,12 @@ def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
     if name in _UNRECORDED_ATTRIBUTES or name.startswith("_"):
         raise Unsupported(f"the program reads a tensor's `{name}`, which a graph does not track")
     if name == "data":  # below autograd this would look like `detach`
-        return vm.tracing.handle(own.data, (tensor,), {})
+        return vm.dispatcher.call(own.data, tensor)
     if name in ("shape", "dtype", "device", "ndim"):
         return field.__get__(tensor)
-    return _recorded(vm, field.__get__, tensor)
+    return recorded(vm, field.__get__, tensor)
+
+
+def assume_truth(vm: Interpreter, tensor: FakeTensor, truth: bool) -> None:
+    """The graph fails if the tensor turns out otherwise."""
+    recorded(vm, lambda: own.check((tensor.bool() if truth else tensor.logical_not()).view(())))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from torchwick.errors import Error
-from torchwick.ir.graph import Graph, Node, Value
+from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.printer import format_graph
+from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import TensorType
 
 
@@ -20,7 +21,9 @@ def check_graph(graph: Graph) -> None:
         require(value not in defined, "a value is defined twice")
         require(value.node is node, "a value does not point to the node that defines it")
         require(len(shape) == len(strides), "a type has not one stride per dimension")
-        require(min((*shape, *strides, value.type.offset)) >= 0, "a size, stride or offset is negative")
+        require(
+            min(map(example_of, (*shape, *strides, value.type.offset))) >= 0, "a size, stride or offset is negative"
+        )
         defined.add(value)
 
     for value in (*graph.inputs, *graph.constants):
@@ -29,6 +32,8 @@ def check_graph(graph: Graph) -> None:
         require(TensorType.of(tensor) == value.type, "a constant does not have its declared type")
     for node in graph.nodes:
         require(defined.issuperset(node.inputs), "a value is read before it is defined")
+        for subgraph in node.subgraphs.values():
+            check_graph(subgraph)
         for value in node.outputs:
             define(value, node)
-    require(defined.issuperset(graph.outputs), "an output is never defined")
+    require(defined.issuperset(leaves(Value, graph.outputs)), "an output is never defined")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 import torch
 
 from torchwick.errors import Location
+from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.types import TensorType
 
 Leaf = TypeVar("Leaf")
@@ -44,16 +45,37 @@ class Node:
     def outputs(self) -> list[Value]:
         return list(leaves(Value, self.result))
 
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        subgraphs: dict[str, Graph] = getattr(self.op, "subgraphs", {})
+        return subgraphs
+
 
 @dataclass(eq=False)
 class Graph:
+    """A symbol is defined by the first type in which it is a whole size or stride, or by a node that returns it."""
+
     inputs: list[Value] = field(default_factory=list)
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # values, and symbolic numbers
+    guards: dict[Symbolic, Location | None] = field(default_factory=dict)  # on the inputs' sizes; later ones are nodes
+    outer_symbols: list[Symbolic] = field(default_factory=list)  # of a subgraph, passed after the inputs
+    grad_enabled: bool = False  # when it was captured; a node may differ
 
     def with_nodes(self, nodes: list[Node]) -> Graph:
-        return Graph(self.inputs, self.constants, nodes, self.outputs)
+        return replace(self, nodes=nodes)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """In order, with those of its subgraphs after each node."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs.values():
+                yield from subgraph.all_nodes()
+
+    def used_symbols(self) -> set[Symbolic]:
+        numbers = leaves(Symbolic, [*self.guards, self.outputs, [(node.args, node.kwargs) for node in self.nodes]])
+        return {symbol for number in numbers for symbol in number.symbols}
 
     def values(self) -> Iterator[Value]:
         yield from self.inputs
@@ -62,26 +84,26 @@ class Graph:
             yield from node.outputs
 
 
-def leaves(kind: type[Leaf], tree: Any) -> Iterator[Leaf]:
+def leaves(kind: type[Leaf] | tuple[type, ...], tree: Any) -> Iterator[Leaf]:
     """The objects of one kind in nested arguments."""
     if isinstance(tree, kind):
-        yield tree
+        yield cast(Leaf, tree)
     elif type(tree) in (tuple, list, dict):
         for branch in tree.values() if type(tree) is dict else tree:
             if isinstance(branch, kind):
-                yield branch
+                yield cast(Leaf, branch)
             elif type(branch) is not int:
                 yield from leaves(kind, branch)
 
 
-def map_leaves(kind: type[Leaf], change: Callable[[Leaf], Any], tree: Any) -> Any:
+def map_leaves(kind: type[Leaf] | tuple[type, ...], change: Callable[[Leaf], Any], tree: Any) -> Any:
     """A copy of nested arguments in which each object of one kind is replaced."""
     container = type(tree)
     if container is tuple or container is list:
         return container([branch if type(branch) is int else map_leaves(kind, change, branch) for branch in tree])
     if container is dict:
         return {key: map_leaves(kind, change, branch) for key, branch in tree.items()}
-    return change(tree) if isinstance(tree, kind) else tree
+    return change(cast(Leaf, tree)) if isinstance(tree, kind) else tree
 
 
 def freeze(tree: Any) -> Any:

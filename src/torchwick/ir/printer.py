@@ -2,48 +2,57 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from torchwick.ir.graph import Graph, Node, Value
+from torchwick.ir.graph import Graph, Node, Value, leaves
+from torchwick.ir.symbolic import Symbolic
 
 
 def format_graph(graph: Graph) -> str:
-    names = _names(graph)
-
-    def declare(value: Value) -> str:
-        return f"{names[value]}: {value.type}"
-
-    lines = [f"graph({', '.join(map(declare, graph.inputs))}):"]
-    lines += [f"  {declare(value)} = constant" for value in graph.constants]
-    for node in graph.nodes:
-        targets = f"{', '.join(map(declare, node.outputs))} = " if node.outputs else ""
-        lines.append(f"  {targets}{_call(node, names)}{_comment(node)}")
-    lines.append(f"  return {', '.join(names.get(value, '?') for value in graph.outputs)}".rstrip())
-    return "\n".join(lines)
+    return "\n".join(_Printer().lines(graph, "graph"))
 
 
-def _names(graph: Graph) -> dict[Value, str]:
-    names: dict[Value, str] = {}
-    taken: set[str] = set()
-    for number, value in enumerate(graph.values()):
-        names[value] = value.name if value.name and value.name not in taken else f"{value.name}%{number}"
-        taken.add(names[value])
-    return names
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Value, str] = {}
+        self._taken: set[str] = set()
+        self._numbers = itertools.count()
 
+    def lines(self, graph: Graph, title: str) -> Iterator[str]:
+        yield f"{title}({', '.join([*map(self._declare, graph.inputs), *map(repr, graph.outer_symbols)])}):"
+        yield from (f"  assume {guard}" for guard in graph.guards)
+        yield from (f"  {self._declare(value)} = constant" for value in graph.constants)
+        for node in graph.nodes:
+            targets = [*map(self._declare, node.outputs), *map(repr, leaves(Symbolic, node.result))]
+            yield f"  {', '.join(targets)}{' = ' if targets else ''}{self._call(node)}{_comment(node)}"
+            for role, subgraph in node.subgraphs.items():
+                yield from (f"    {line}" for line in self.lines(subgraph, role))
+        yield f"  return {', '.join(map(self._show, graph.outputs))}".rstrip()
 
-def _call(node: Node, names: dict[Value, str]) -> str:
-    def show(argument: Any) -> str:
+    def _declare(self, value: Value) -> str:
+        name = value.name if value.name and value.name not in self._taken else f"{value.name}%{next(self._numbers)}"
+        self._names[value] = name
+        self._taken.add(name)
+        return f"{name}: {value.type}"
+
+    def _show(self, argument: Any) -> str:
         if isinstance(argument, Value):
-            return names.get(argument, "?")
+            return self._names.get(argument, "?")
         if isinstance(argument, list | tuple):
-            return f"[{', '.join(map(show, argument))}]"
+            return f"[{', '.join(map(self._show, argument))}]"
+        if callable(argument):
+            return str(getattr(argument, "__name__", type(argument).__name__))
         return "generator" if isinstance(argument, torch.Generator) else repr(argument)
 
-    arguments = [*map(show, node.args), *(f"{key}={show(value)}" for key, value in node.kwargs.items())]
-    return f"{str(node.op).removeprefix('aten.').removesuffix('.default')}({', '.join(arguments)})"
+    def _call(self, node: Node) -> str:
+        arguments = [*map(self._show, node.args), *(f"{key}={self._show(value)}" for key, value in node.kwargs.items())]
+        name = str(node.op).removeprefix("aten.").removeprefix("torchwick.").removesuffix(".default")
+        return f"{name}({', '.join(arguments)})"
 
 
 def _comment(node: Node) -> str:

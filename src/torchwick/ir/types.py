@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-Size = int
+from torchwick.ir.symbolic import Scope, apply, example_of, is_same
+
+Size = int  # or a `Symbolic`, which acts as one
 Shape = tuple[Size, ...]
 
 CPU = torch.device("cpu")
@@ -21,8 +23,12 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= (shape[dim] or 1) if type(shape[dim]) is int else apply("max", shape[dim], 1)
     return tuple(strides)
+
+
+def channels_last(ndim: int) -> list[int]:
+    return [0, *range(2, ndim), 1]
 
 
 class TensorType(NamedTuple):
@@ -35,11 +41,16 @@ class TensorType(NamedTuple):
     device: torch.device = CPU
     conj: bool = False
     neg: bool = False
+    layout: torch.layout = torch.strided  # any other has strides of zero
 
     @staticmethod
     def of(tensor: torch.Tensor, offset: Size = 0) -> TensorType:
-        shape, strides = tuple(tensor.shape), tensor.stride()
-        return TensorType(tensor.dtype, shape, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg())
+        """Of a real tensor."""
+        shape, layout = tuple(tensor.shape), tensor.layout
+        strides = tensor.stride() if layout is torch.strided else (0,) * len(shape)
+        return TensorType(
+            tensor.dtype, shape, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg(), layout
+        )
 
     @staticmethod
     def dense(dtype: torch.dtype, shape: Sequence[Size], order: Sequence[int] | None = None) -> TensorType:
@@ -66,8 +77,7 @@ class TensorType(NamedTuple):
         return sorted(range(self.ndim), key=lambda dim: -self.strides[dim])
 
     def is_laid_out(self, order: Sequence[int]) -> bool:
-        wanted = dense_strides(self.shape, order)
-        return all(size == 1 or have == want for size, have, want in zip(self.shape, self.strides, wanted))
+        return self.has_strides(dense_strides(self.shape, order))
 
     @property
     def is_contiguous(self) -> bool:
@@ -77,6 +87,29 @@ class TensorType(NamedTuple):
     def is_dense(self) -> bool:
         """Whether the elements fill their span exactly, in any order."""
         return self.numel == 0 or self.is_laid_out(self.order)
+
+    @property
+    def is_dense_channels_last(self) -> bool:
+        return self.ndim in (4, 5) and self.is_laid_out(channels_last(self.ndim))
+
+    @property
+    def looks_channels_last(self) -> bool:
+        """Eager's guess at a tensor's memory format, which tolerates gaps and prefers contiguous when in doubt."""
+        if self.ndim not in (4, 5) or self.numel == 0 or self.strides[1] == 0:
+            return False
+        reach = 0
+        for dim in reversed(channels_last(self.ndim)):
+            if self.strides[dim] < reach or (dim == 0 and reach == self.strides[1]):
+                return False
+            reach = self.strides[dim] * self.shape[dim]
+        return True
+
+    def has_strides(self, strides: Sequence[Size]) -> bool:
+        """Only the strides that lead to another element count."""
+        return all(
+            is_same(have, want) or size == 1 or have == want
+            for size, have, want in zip(self.shape, self.strides, strides)
+        )
 
     @property
     def may_overlap(self) -> bool:
@@ -91,10 +124,30 @@ class TensorType(NamedTuple):
     def viewed(self, shape: Sequence[Size], strides: Sequence[Size], shift: Size = 0) -> TensorType:
         return self._replace(shape=tuple(shape), strides=tuple(strides), offset=self.offset + shift)
 
+    def contiguous(self) -> TensorType:
+        return TensorType.dense(self.dtype, self.shape)._replace(device=self.device)
+
+    def with_symbols(self, scope: Scope) -> TensorType:
+        """For an input. Sizes of 0 and 1 stay as they are, since nearly every op treats them specially."""
+
+        def vary(number: Size) -> Size:
+            return number if number < 2 else scope.symbol(number, low=2)  # type: ignore[no-any-return]
+
+        shape = tuple(map(vary, self.shape))
+        order = None if self.is_contiguous else self.order
+        strides = dense_strides(shape, order) if self.is_dense else tuple(map(vary, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> TensorType:
+        shape, strides = tuple(map(change, self.shape)), tuple(map(change, self.strides))
+        return self._replace(shape=shape, strides=strides, offset=change(self.offset))
+
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         name = next((name.replace(long, short, 1) for long, short in _SHORT_NAMES.items() if long in name), name)
         text = f"{name}[{','.join(map(str, self.shape))}]"
-        if not self.is_contiguous:
+        if self.layout is not torch.strided:
+            text += f"{{{str(self.layout).removeprefix('torch.')}}}"
+        elif not self.map_sizes(example_of).is_contiguous:  # printing must leave no guard
             text += f"{{{','.join(map(str, self.strides))}}}"
         return text if self.device == CPU else f"{text}@{self.device}"

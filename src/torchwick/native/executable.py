@@ -23,6 +23,8 @@ from torchwick.pysource import FunctionWriter, tuple_of
 
 
 class NativeCall(OwnOp):
+    is_native = True
+
     def __init__(self, stretch: Stretch, roots: Roots, target: Target) -> None:
         plan = schedule(stretch, roots, target)
         self.kernel_count = len(plan.launches)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from torchwick.dispatch.faking import is_covered
+from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value
 from torchwick.native.views import Roots, is_plain_view
 from torchwick.ops.table import PRIMITIVES, Kind, aten

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from torchwick.dispatch.faking import is_covered
+from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value
 from torchwick.ir.index import ZERO, Point, Var, combine, locate
 from torchwick.ir.types import TensorType

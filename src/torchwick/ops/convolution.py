@@ -59,7 +59,7 @@ class Convolution:
         require(groups > 0 and x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0)
         require(bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
         window = Window.of(x.ndim - 2, weight.shape[2:], stride, padding, dilation)
-        last = strides.looks_channels_last(x) or strides.looks_channels_last(weight)
+        last = x.looks_channels_last or weight.looks_channels_last
         # Outside two dimensions, whether eager keeps channels last depends on the library that it picks.
         require(x.ndim == 4 or (weight.is_contiguous and not last))
         return strides.formatted(x.dtype, (x.shape[0], weight.shape[0], *window.positions(x.shape)), last)

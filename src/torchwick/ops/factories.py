@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from torchwick.ir.scalar import FLOATS, Number, Scalar, const, value_of
+from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import CPU, Size, TensorType
 from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, aten, composite, primitive, require
+from torchwick.ops.table import At, Call, Kind, aten, composite, none_negative, primitive, require
 
 
 def require_plain(
@@ -32,7 +33,7 @@ class Full:
         call: Call, size: Sequence[Size], value: Number, *, dtype: torch.dtype | None = None, **place: Any
     ) -> TensorType:
         require_plain(**place)
-        require(min(size, default=0) >= 0 and not isinstance(value, complex))
+        require(none_negative(*size) and not isinstance(value, complex))
         return TensorType.dense(_filled_dtype(value, dtype), size)
 
     @staticmethod
@@ -64,12 +65,16 @@ class Arange:
         call: Call, start: Number, end: Number, step: Number = 1, *, dtype: torch.dtype | None = None, **place: Any
     ) -> TensorType:
         require_plain(**place)
-        require(all(type(bound) in (int, float) and abs(bound) < 2**53 for bound in (start, end, step)))
-        whole = all(isinstance(bound, int) for bound in (start, end, step))
+        examples = [example_of(bound) for bound in (start, end, step)]
+        require(all(type(bound) in (int, float) and abs(bound) < 2**53 for bound in examples))
+        whole = all(isinstance(bound, int) for bound in examples)
         dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
-        require(step and (end - start) / step >= 0)
+        require(step and (end >= start if step > 0 else end <= start))
         require(dtype in FLOATS[:2] or (whole and dtype in (torch.int32, torch.int64)))
-        return TensorType.dense(dtype, [math.ceil((end - start) / step)])
+        count: Any = (
+            (end - start + step - (1 if step > 0 else -1)) // step if whole else math.ceil((end - start) / step)
+        )
+        return TensorType.dense(dtype, [count])
 
     @staticmethod
     def element(at: At, start: Number, end: Number, step: Number = 1, **options: Any) -> Scalar:
@@ -109,7 +114,7 @@ def new_full(
 @composite(aten.eye.default, aten.eye.m)
 def eye(*sizes: Size, dtype: torch.dtype | None = None, **place: Any) -> torch.Tensor:
     require_plain(**place)
-    require(min(sizes) >= 0)
+    require(none_negative(*sizes))
     return (torch.arange(sizes[0])[:, None] == torch.arange(sizes[-1])).to(dtype or torch.get_default_dtype())
 
 

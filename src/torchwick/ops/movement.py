@@ -8,10 +8,23 @@ from typing import Any
 import torch
 
 from torchwick.ir.scalar import Number, Scalar, both, const, masked, nonneg, where, within
+from torchwick.ir.symint import for_torch
 from torchwick.ir.types import Size, TensorType
 from torchwick.ops import strides
 from torchwick.ops.factories import require_plain
-from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, replaced, require, wrap_dim
+from torchwick.ops.table import (
+    At,
+    Call,
+    Kind,
+    Operand,
+    aten,
+    composite,
+    none_negative,
+    primitive,
+    replaced,
+    require,
+    wrap_dim,
+)
 
 
 @primitive(aten._to_copy.default, aten.clone.default, aten.lift_fresh_copy.default, kind=Kind.POINTWISE)
@@ -55,6 +68,20 @@ def shaped_like(model: torch.Tensor, values: torch.Tensor, format: torch.memory_
     return result
 
 
+def copied_as(x: torch.Tensor, type: TensorType) -> Any:
+    """A copy of `x`, broadcast to a dense type's shape, in its dtype and order. Gradients flow through it."""
+    order = list(range(type.ndim)) if type.is_contiguous else type.order
+    x = x.expand([for_torch(size) for size in type.shape])
+    if order == sorted(order):
+        return _contiguous_copy(x, type.dtype)
+    return _contiguous_copy(x.permute(order), type.dtype).permute([order.index(dim) for dim in sorted(order)])
+
+
+def _contiguous_copy(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    format = torch.contiguous_format
+    return x.clone(memory_format=format) if x.dtype == dtype else x.to(dtype, memory_format=format)
+
+
 def _is_skipped(part: TensorType | Operand) -> bool:
     """For historical reasons `cat` accepts an empty vector beside tensors of any rank."""
     return part.shape == (0,)
@@ -67,9 +94,11 @@ class Concatenate:
         kept = [part for part in parts if not _is_skipped(part)]
         require(kept and kept[0].ndim)
         dim = wrap_dim(dim, kept[0].ndim)
-        require(len({(part.ndim, replaced(part.shape, dim)) for part in kept}) == 1)
+        require(
+            all((part.ndim, replaced(part.shape, dim)) == (kept[0].ndim, replaced(kept[0].shape, dim)) for part in kept)
+        )
         shape = replaced(kept[0].shape, dim, sum(part.shape[dim] for part in kept))
-        return strides.formatted(call.probe(), shape, all(map(strides.looks_channels_last, parts)))
+        return strides.formatted(call.probe(), shape, all(part.looks_channels_last for part in parts))
 
     @staticmethod
     def element(at: At, parts: Sequence[Operand], dim: int = 0) -> Scalar:
@@ -97,13 +126,13 @@ def stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
 class Pad:
     @staticmethod
     def rule(call: Call, x: TensorType, pad: Sequence[Size], value: Number = 0) -> TensorType:
-        require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and max(pad, default=0) > 0)
+        require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and any(amount > 0 for amount in pad))
         Call(aten.full_like.default, (x, value), {}).probe()
         shape = list(x.shape)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
             require(shape[dim] + min(before, 0) + min(after, 0) > 0)
             shape[dim] += before + after
-        return strides.formatted(x.dtype, shape, strides.looks_channels_last(x))
+        return strides.formatted(x.dtype, shape, x.looks_channels_last)
 
     @staticmethod
     def element(at: At, x: Operand, pad: Sequence[Size], value: Number = 0) -> Scalar:
@@ -130,7 +159,7 @@ class Flip:
 class Repeat:
     @staticmethod
     def rule(call: Call, x: TensorType, repeats: Sequence[Size]) -> TensorType:
-        require(len(repeats) >= x.ndim and min(repeats, default=0) >= 0)
+        require(len(repeats) >= x.ndim and none_negative(*repeats))
         padded = (1,) * (len(repeats) - x.ndim) + x.shape
         return TensorType.dense(x.dtype, [size * count for size, count in zip(padded, repeats)])
 

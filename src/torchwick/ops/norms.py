@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.types import Size, TensorType
-from torchwick.ops import strides
+from torchwick.ir.symint import type_of
+from torchwick.ir.types import Size
 from torchwick.ops.reductions import moments, widened
 from torchwick.ops.table import aten, composite, require
 
@@ -112,11 +112,7 @@ def batch_norm(
     scale = _affine((widened(running_variance) + eps).rsqrt(), weight, None, -1)
     shift = _affine(-running_mean * scale, None, bias, -1)
     result = _affine(widened(x), scale, shift, (-1, *[1] * (x.ndim - 2)))
-    type = TensorType.of(x)
-    last = not type.is_contiguous and (strides.looks_channels_last(type) or _is_dense_channels_last(type))
+    type = type_of(x)
+    last = not type.is_contiguous and (type.looks_channels_last or type.is_dense_channels_last)
     format = (torch.channels_last if x.ndim == 4 else torch.channels_last_3d) if last else torch.contiguous_format
     return result.to(x.dtype, memory_format=format, copy=True), x.new_empty(0), x.new_empty(0)
-
-
-def _is_dense_channels_last(type: TensorType) -> bool:
-    return type.ndim in (4, 5) and type.is_laid_out(strides.channels_last(type.ndim))

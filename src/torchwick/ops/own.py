@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
+import functools
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from torchwick import torch_private
+from torchwick.errors import GuardFailed
+from torchwick.ir.graph import leaves
 from torchwick.ir.types import Size, TensorType
-from torchwick.ops.table import Call, Kind, primitive
+from torchwick.ops.table import Call, Kind, aten, composite, primitive, require
 from torchwick.ops.views import alias, view
 
 
-class OwnOp:
-    """An op defined by a Python function, which is also how it runs on PyTorch's kernels."""
+class Interceptor(torch_private.DispatchMode):
+    """A dispatch mode that can also be given our own ops, which never pass through PyTorch's dispatcher."""
 
-    def __init__(self, run: Callable[..., Any], name: str | None = None) -> None:
-        self.run = run
+    takes_every_op = False
+
+    def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class OwnOp:
+    """An op defined by a Python function, which is also how it runs on PyTorch's kernels.
+
+    When a graph is captured again, an op that is not `opaque` gives way to the ATen ops that it runs.
+    """
+
+    def __init__(self, run: Callable[..., Any], name: str | None = None, *, opaque: bool = False) -> None:
+        self.run, self.opaque = run, opaque
         self.name = name or f"torchwick.{run.__name__}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for mode in torch_private.dispatch_modes():
+            if isinstance(mode, Interceptor) and (self.opaque or mode.takes_every_op):
+                return mode.call(self, *args, **kwargs)
         return self.run(*args, **kwargs)
 
     def __repr__(self) -> str:
         return self.name
+
+
+opaque_op = functools.partial(OwnOp, opaque=True)
 
 
 @OwnOp
@@ -47,10 +70,62 @@ def overwrite(x: torch.Tensor, source: torch.Tensor, strides: Sequence[Size], of
 
 
 @OwnOp
+def convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype, copy=True)
+
+
+@OwnOp
+def move(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return x.to(device, copy=True)
+
+
+@OwnOp
+def custom_function(cls: Any, result: Any, *args: Any) -> Any:
+    """A `torch.autograd.Function`. Where its forward is in the graph too, that `result` serves unless gradients flow."""
+    return cls.apply(*args) if result is None or needs_autograd(args) else result
+
+
+def needs_autograd(arguments: Any) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in leaves(torch.Tensor, arguments))
+
+
+def write_back(target: torch.Tensor, contents: torch.Tensor) -> None:
+    """A leaf that takes gradients can only have been written with them off."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not (target.requires_grad and target.grad_fn is None)):
+        target.copy_(contents)
+
+
+@OwnOp
+def values(x: torch.Tensor) -> Any:
+    return x.tolist()
+
+
+@opaque_op
+def random_state() -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+@opaque_op
 def check(holds: torch.Tensor) -> None:
     """Fails the whole graph, whose caller then lets eager raise the proper error."""
     if not holds:
         raise RuntimeError("a check on the data failed")
+
+
+@opaque_op
+def expect(value: Any, read: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Python took `value` from a tensor while the graph was captured, and the rest of the graph depends on it."""
+    found = read(*args, **kwargs)
+    if found != value and repr(found) != repr(value):  # NaN is itself
+        raise GuardFailed(
+            f"the program read {reprlib.repr(value)} from a tensor, which now gives {reprlib.repr(found)}"
+        )
+
+
+@OwnOp
+def assume(holds: Any, condition: str) -> None:
+    if not holds:
+        raise GuardFailed(f"the graph assumes that {condition}")
 
 
 def exact_copy(x: torch.Tensor) -> torch.Tensor:
@@ -73,3 +148,9 @@ class Check:
     @staticmethod
     def rule(call: Call, holds: TensorType) -> None:
         return None
+
+
+@composite(expect)
+def expect_natively(value: Any, read: Any, *args: Any, **kwargs: Any) -> None:
+    require(read is aten._local_scalar_dense.default and type(value) in (bool, int))
+    check((args[0] == value).view(()))

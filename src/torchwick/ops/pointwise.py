@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from torchwick import torch_private
 from torchwick.ir.scalar import DTYPES, FLOATS, Number, Scalar, apply, call, const, where, working_dtype
+from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides, vmath
 from torchwick.ops.movement import shaped_like
@@ -86,8 +88,9 @@ def converted(type: TensorType, dtype: torch.dtype) -> TensorType:
 
 
 def _promote(*operands: TensorType | Number) -> torch.dtype:
-    first, second = (miniature(operand) if isinstance(operand, TensorType) else operand for operand in operands)
-    dtype: torch.dtype = torch.result_type(first, second)
+    with torch_private.dispatch_disabled():
+        first, second = (miniature(part) if isinstance(part, TensorType) else example_of(part) for part in operands)
+        dtype: torch.dtype = torch.result_type(first, second)
     return dtype
 
 

@@ -19,8 +19,8 @@ Setting = Sequence[int]
 
 
 def _pooled(x: TensorType, plane: Shape) -> TensorType:
-    require(x.ndim in (3, 4) and x.numel and x.dtype in FLOATS and min(plane) > 0)
-    return strides.formatted(x.dtype, (*x.shape[:-2], *plane), strides.looks_channels_last(x))
+    require(x.ndim in (3, 4) and x.numel and x.dtype in FLOATS and all(size > 0 for size in plane))
+    return strides.formatted(x.dtype, (*x.shape[:-2], *plane), x.looks_channels_last)
 
 
 def _window(size: Setting, stride: Setting = (), padding: Setting = (0,), dilation: Setting = (1,)) -> Window:

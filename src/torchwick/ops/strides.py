@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchwick.ir.types import Shape, TensorType, dense_strides
+from torchwick.ir.types import Shape, TensorType, channels_last, dense_strides
 from torchwick.ops.table import require
 
 
@@ -24,22 +24,6 @@ def broadcast_strides(type: TensorType, shape: Shape) -> Shape:
     added = len(shape) - type.ndim
     kept = zip(type.shape, type.strides, shape[added:])
     return (0,) * added + tuple(stride if size == wanted else 0 for size, stride, wanted in kept)
-
-
-def channels_last(ndim: int) -> list[int]:
-    return [0, *range(2, ndim), 1]
-
-
-def looks_channels_last(type: TensorType) -> bool:
-    """Eager's guess at a tensor's memory format, which tolerates gaps and prefers contiguous when in doubt."""
-    if type.ndim not in (4, 5) or type.numel == 0 or type.strides[1] == 0:
-        return False
-    reach = 0
-    for dim in reversed(channels_last(type.ndim)):
-        if type.strides[dim] < reach or (dim == 0 and reach == type.strides[1]):
-            return False
-        reach = type.strides[dim] * type.shape[dim]
-    return True
 
 
 def formatted(dtype: torch.dtype, shape: Sequence[int], last: bool) -> TensorType:

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from torchwick import torch_private
 from torchwick.ir import scalar
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.index import ZERO, Index, Point, Var
 from torchwick.ir.scalar import Scalar
-from torchwick.ir.types import Shape, Size, TensorType
+from torchwick.ir.symbolic import Symbolic, example_of
+from torchwick.ir.types import CPU, Shape, Size, TensorType
 
 aten: Any = torch.ops.aten
 
@@ -53,16 +55,18 @@ class Call(NamedTuple):
 
     def probe(self) -> torch.dtype:
         """The result's dtype, from eager's kernel on one-element tensors: exact, and no promotion table to keep."""
-        args, kwargs = map_leaves(TensorType, miniature, (self.args, self.kwargs))
+        args, kwargs = map_leaves(Symbolic, example_of, (self.args, self.kwargs))
         try:
-            dtype: torch.dtype = self.op(*args, **kwargs).dtype
+            with torch_private.dispatch_disabled():
+                args, kwargs = map_leaves(TensorType, miniature, (args, kwargs))
+                dtype: torch.dtype = self.op(*args, **kwargs).dtype
         except Exception as error:
             raise Declined from error
         return dtype
 
 
 def miniature(type: TensorType) -> torch.Tensor:
-    return torch.ones([min(size, 1) for size in type.shape], dtype=type.dtype)
+    return torch.ones([min(size, 1) for size in type.shape], dtype=type.dtype, device=CPU)
 
 
 class Operand:
@@ -148,3 +152,8 @@ def per_dimension(setting: Sequence[int], count: int) -> Shape:
     """A window's size, stride or padding, which may be given once for all dimensions."""
     require(len(setting) in (1, count))
     return tuple(setting) * (count // len(setting))
+
+
+def none_negative(*sizes: Size) -> bool:
+    """`min` would compare symbolic sizes with each other, and guard their order."""
+    return all(size >= 0 for size in sizes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.ops.table import (
     PRIMITIVES,
@@ -17,10 +18,13 @@ from torchwick.ops.table import (
     Primitive,
     aten,
     composite,
+    none_negative,
     replaced,
     require,
     wrap_dim,
 )
+
+_HUGE = 2**62
 
 
 def view(*ops: Any) -> Callable[[Definition], Definition]:
@@ -44,7 +48,7 @@ def alias(x: TensorType) -> TensorType:
 @view(aten.view.default, aten._unsafe_view.default)
 def reshape(x: TensorType, size: Sequence[Size]) -> TensorType:
     known = math.prod(length for length in size if length != -1)
-    require(min(size, default=0) >= -1 and (-1 not in size or (size.count(-1) == 1 and known)))
+    require(all(length >= -1 for length in size) and (-1 not in size or (size.count(-1) == 1 and known)))
     shape = tuple(x.numel // known if length == -1 else length for length in size)
     require(math.prod(shape) == x.numel)
     if x.numel == 0 or x.ndim == 0:
@@ -79,7 +83,7 @@ def reshape_alias(x: TensorType, size: Sequence[Size], strides: Sequence[Size]) 
 @view(aten.as_strided.default)
 def as_strided(x: TensorType, size: Sequence[Size], strides: Sequence[Size], offset: Size | None = None) -> TensorType:
     """Covers only what stays inside `x`: the rest of its storage is unknown here."""
-    require(offset is None and len(size) == len(strides) and min((*size, *strides), default=0) >= 0)
+    require(offset is None and len(size) == len(strides) and none_negative(*size, *strides))
     require(x.is_dense and x.viewed(size, strides).span <= x.span)
     return x.viewed(size, strides)
 
@@ -121,7 +125,7 @@ def squeeze(x: TensorType, dims: int | Sequence[int] | None = None) -> TensorTyp
 @view(aten.expand.default)
 def expand(x: TensorType, size: Sequence[Size], *, implicit: bool = False) -> TensorType:
     added = len(size) - x.ndim
-    require(added >= 0 and min(size[:added], default=0) >= 0)
+    require(added >= 0 and none_negative(*size[:added]))
     if x.ndim == 0:
         return x.viewed(size, [0] * added)
     shape, strides = [1] * added + list(x.shape), [0] * added + list(x.strides)
@@ -138,7 +142,21 @@ def expand(x: TensorType, size: Sequence[Size], *, implicit: bool = False) -> Te
 def select(x: TensorType, dim: int, position: Size) -> TensorType:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and -x.shape[dim] <= position < x.shape[dim])
-    return x.viewed(replaced(x.shape, dim), replaced(x.strides, dim), position % x.shape[dim] * x.strides[dim])
+    return x.viewed(
+        replaced(x.shape, dim), replaced(x.strides, dim), _from_start(position, x.shape[dim]) * x.strides[dim]
+    )
+
+
+def _from_start(position: Size, size: Size) -> Size:
+    return position + size if position < 0 else position
+
+
+def _slice_end(position: Size | None, size: Size, default: Size) -> Size:
+    if position is None:
+        return default
+    if isinstance(position, int) and abs(position) >= _HUGE:  # how PyTorch spells an open end
+        return size if position > 0 else 0
+    return min(max(_from_start(position, size), 0), size)
 
 
 @view(aten.slice.Tensor)
@@ -147,10 +165,11 @@ def take_slice(
 ) -> TensorType:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and step > 0)
-    kept = range(x.shape[dim])[start:stop:step]
-    stride = x.strides[dim]
-    require(stride * step < 2**62)
-    return x.viewed(replaced(x.shape, dim, len(kept)), replaced(x.strides, dim, stride * step), kept.start * stride)
+    size, stride = x.shape[dim], x.strides[dim]
+    require(example_of(stride * step) < _HUGE)
+    start, stop = _slice_end(start, size, 0), _slice_end(stop, size, size)
+    length = (max(stop - start, 0) + step - 1) // step
+    return x.viewed(replaced(x.shape, dim, length), replaced(x.strides, dim, stride * step), start * stride)
 
 
 @view(aten.diagonal.default)
@@ -174,7 +193,7 @@ def unfold(x: TensorType, dim: int, size: Size, step: Size) -> TensorType:
 
 @composite(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
 def split_with_sizes(x: torch.Tensor, sizes: Sequence[Size], dim: int = 0) -> list[torch.Tensor]:
-    require(x.ndim and min(sizes, default=0) >= 0 and sum(sizes) == x.shape[wrap_dim(dim, x.ndim)])
+    require(x.ndim and all(size >= 0 for size in sizes) and sum(sizes) == x.shape[wrap_dim(dim, x.ndim)])
     edges = itertools.accumulate(sizes, initial=0)
     return [aten.slice.Tensor(x, dim, start, stop) for start, stop in itertools.pairwise(edges)]
 
@@ -182,8 +201,8 @@ def split_with_sizes(x: torch.Tensor, sizes: Sequence[Size], dim: int = 0) -> li
 @composite(aten.split.Tensor, aten.unsafe_split.Tensor)
 def split(x: torch.Tensor, size: Size, dim: int = 0) -> list[torch.Tensor]:
     require(x.ndim and size > 0)
-    starts = range(0, max(x.shape[wrap_dim(dim, x.ndim)], 1), size)
-    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
+    count = max((x.shape[wrap_dim(dim, x.ndim)] + size - 1) // size, 1)
+    return [aten.slice.Tensor(x, dim, part * size, (part + 1) * size) for part in range(count)]
 
 
 @composite(aten.unbind.int)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from torchwick import torch_private
-from torchwick.dispatch.decomposing import Decomposing
+from torchwick.dispatch.decomposing import Lowering
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.functionalizing import Functionalizing
 from torchwick.dispatch.tracing import Tracing
 from torchwick.ir.checker import check_graph
-from torchwick.ir.graph import Graph, Value, leaves, map_leaves
+from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.passes.redundancy import merge_duplicates, remove_unused
 
 
@@ -24,15 +24,15 @@ def lower(graph: Graph) -> Graph:
 
 
 def _retrace(graph: Graph) -> Graph:
-    tracing = Tracing(Faking())
-    functionalizing = Functionalizing(Decomposing(tracing))
+    node: Node | None = None
+    tracing = Tracing(Faking(), lambda: node.location if node else None)
+    functionalizing = Functionalizing(Lowering(tracing))
     fakes = {value: tracing.add_input(value.type, value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
     for node in graph.nodes:
-        tracing.location = node.location
         result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, (node.args, node.kwargs)))
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
-    tracing.location = None
-    tracing.graph.outputs = [tracing.value_of(functionalizing.result(fakes[value])) for value in graph.outputs]
+    node = None
+    outputs = map_leaves(Value, lambda value: functionalizing.result(fakes[value]), graph.outputs)
     functionalizing.write_back()
-    return tracing.graph
+    return tracing.finish(outputs)

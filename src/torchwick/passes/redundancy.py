@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchwick.dispatch.faking import is_covered
+from torchwick.dispatch.aliasing import owners, written_values
+from torchwick.dispatch.inference import is_covered
+from torchwick.dispatch.schema import behaviour
 from torchwick.ir.graph import Graph, Node, Value, freeze, map_leaves
 from torchwick.ops import own
-from torchwick.passes.aliasing import owners, written_values
 
 
 def merge_duplicates(graph: Graph) -> Graph:
     """Computes equal nodes of a functional graph once, unless the caller would see them share memory."""
     owner = owners(graph)
-    visible = {owner[value] for value in graph.outputs}
+    passed_on = [node.args[position] for node in graph.nodes for position in behaviour(node.op).may_return]
+    visible = {owner[value] for value in (*graph.outputs, *passed_on)}
     first: dict[Any, Node] = {}
     renamed: dict[Value, Value] = {}
     nodes = []

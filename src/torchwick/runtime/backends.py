@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from torchwick import torch_private
 from torchwick.dispatch import schema
-from torchwick.dispatch.faking import is_covered
+from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.randomness import RandomState
+from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
+from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import Unsupported
-from torchwick.ir.graph import Graph, Value, map_leaves
+from torchwick.ir.graph import Graph, Node, Value, map_leaves
 from torchwick.ir.types import CPU
 from torchwick.native.compiler import compile_graph
 from torchwick.native.executable import NativeCall
 from torchwick.native.target import host
-from torchwick.passes.aliasing import written_inputs
+from torchwick.ops import own
 from torchwick.passes.lowering import lower
-from torchwick.runtime.replay import Runner, replay_captured, replay_compiled
 
 logger = logging.getLogger("torchwick")
 
@@ -33,11 +35,11 @@ class Tally:
     kernels: int = 0
     fallbacks: dict[str, None] = field(default_factory=dict)
 
-    def count(self, graph: Graph) -> None:
-        for node in graph.nodes:
+    def count(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
             if isinstance(node.op, NativeCall):
                 self.kernels += node.op.kernel_count
-            elif not schema.behaviour(node.op).is_view:
+            elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op is not own.check:
                 self.fallbacks[str(node.op)] = None
 
 
@@ -45,7 +47,7 @@ Backend = Callable[[Graph, bool, Tally], Runner]
 
 
 def eager_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
-    tally.count(graph)
+    tally.count(graph.all_nodes())
     return replay_captured(graph)
 
 
@@ -60,7 +62,12 @@ def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
     except Exception:
         logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
         return eager_backend(graph, needs_autograd, tally)
-    tally.count(compiled)
+    tally.count(compiled.nodes)
+    for node in compiled.nodes:
+        if isinstance(node.op, Staged):
+            node.op = node.op.with_runners([native_backend(part, False, tally) for part in node.subgraphs.values()])
+        else:
+            tally.count(inner for part in node.subgraphs.values() for inner in part.all_nodes())
     run = replay_compiled(compiled)
     if not all(isinstance(node.op, NativeCall) for node in compiled.nodes):
         run = _without_autograd(run)
@@ -99,7 +106,7 @@ def _can_write_last(tensors: Sequence[torch.Tensor], spans: list[int], written: 
 
 def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
     """Completes a runner: a failure leaves the random streams alone, and autocast, already applied, is off."""
-    draws = [node for node in graph.nodes if schema.behaviour(node.op).is_random and not is_covered(node)]
+    draws = [node for node in graph.all_nodes() if schema.behaviour(node.op).is_random and not is_covered(node)]
     arguments = [map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in draws]
 
     def run_restoring(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -6,20 +6,19 @@ import functools
 import logging
 import threading
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchwick import pyruntime, torch_private
-from torchwick.errors import GraphBreak, Location, TraceWarning, Unsupported, describe
+from torchwick.dispatch.replay import Runner
+from torchwick.errors import GraphBreak, Location, Unsupported, describe, warn
 from torchwick.frontend.capture import Captured, GivenUp, Raises, capture
 from torchwick.frontend.guards import Check, Source
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.rebuilding import Finish
 from torchwick.runtime.backends import Backend, Tally, as_transaction
-from torchwick.runtime.replay import Runner
 
 logger = logging.getLogger("torchwick")
 
@@ -47,6 +46,7 @@ class Settings:
     fullgraph: bool
     disabled: bool
     recompile_limit: int = RECOMPILE_LIMIT
+    warns: bool = True
 
 
 class _Variant(NamedTuple):
@@ -162,10 +162,9 @@ class Compiler:
     def _report(self, reason: Unsupported) -> None:
         self._eager_calls += 1
         location = reason.location or self._location
-        if (reason.cause, location) not in self._warned:
+        if self.settings.warns and (reason.cause, location) not in self._warned:
             self._warned.add((reason.cause, location))
-            message = describe(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
-            warnings.warn_explicit(message, TraceWarning, *(location or Location("<unknown>", 0)))
+            warn(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
 
     @property
     def _name(self) -> str:

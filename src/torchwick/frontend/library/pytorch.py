@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchwick import torch_private
+from torchwick.dispatch import hooks
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, protocols, tensors
+from torchwick.frontend import attributes, bodies, protocols, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.modes import AUTOCAST_FUNCTIONS
 from torchwick.frontend.plain import by_value
 from torchwick.frontend.values import MISSING, natively
+from torchwick.ops import own
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 
-@handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+@handles(hooks.is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def is_compiling(vm: Interpreter) -> bool:
     return True
 
@@ -83,6 +85,18 @@ def resolve_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
     """`torch.ops` makes its members on first use, and keeps them."""
     found = vm.heap.query(hasattr, namespace, name)
     return vm.heap.query(getattr, namespace, name) if found else attributes.absent(vm, namespace, name)
+
+
+@handles(vars(torch.autograd.Function)["apply"].__func__)
+def apply_function(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if own.needs_autograd([arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]):
+        raise Unsupported(f"gradients are needed through `{cls.__name__}`, a custom autograd function")
+    return vm.call_body(bodies.forward_only, cls, args, kwargs)
+
+
+@handles(type(torch.autograd.Function).__init__)
+def define_function(vm: Interpreter, *args: Any) -> None:
+    """It only prepares for backward."""
 
 
 # Nearly half of a model's instructions are these two methods. The short cuts read and guard the same things.

@@ -24,6 +24,17 @@ def written_values(node: Node) -> list[Value]:
 
 
 def written_inputs(graph: Graph) -> list[Value]:
-    owner = owners(graph)
-    written = {owner[value] for node in graph.nodes for value in written_values(node)}
+    reach = possible_inputs(graph)
+    written = {root for node in graph.nodes for value in written_values(node) for root in reach[value]}
     return [value for value in graph.inputs if value in written]
+
+
+def possible_inputs(graph: Graph) -> dict[Value, frozenset[Value]]:
+    """For each value, the inputs and constants whose memory it shares on some runs."""
+    owner = owners(graph)
+    reach = {value: frozenset([value]) for value in (*graph.inputs, *graph.constants)}
+    for node in graph.nodes:
+        positions = schema.behaviour(node.op).may_return
+        passed = frozenset().union(*(reach[node.args[position]] for position in positions))
+        reach.update({value: reach.get(owner[value], passed) for value in node.outputs})
+    return reach

@@ -1,0 +1,126 @@
+"""The dispatcher, which hands each op to a stack of layers."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from torchwick import torch_private
+from torchwick.dispatch import devices
+from torchwick.dispatch.fake_tensor import as_fake
+from torchwick.dispatch.schema import behaviour
+from torchwick.errors import Unsupported
+from torchwick.ir.graph import map_leaves
+from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch
+from torchwick.ops.own import Interceptor
+from torchwick.ops.table import aten
+
+if TYPE_CHECKING:
+    from torchwick.dispatch.tracing import Tracing
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_CONVERTED = (torch.Tensor, torch.device, *TORCH_NUMBERS)
+# What is left of these composites is what a graph should show: a conversion or nothing, and a read of a value.
+_ALWAYS_OPENED = (aten.to, aten.type_as, aten.item, aten.is_nonzero)
+# These read values only to validate them, or to make sizes that do not show in their result.
+_KEPT_WHOLE = (aten.cov, aten.corrcoef, aten.combinations, aten.ctc_loss)
+PRIVATE_READERS: tuple[Any, ...] = (
+    torch.cov,
+    torch.corrcoef,
+    torch.combinations,
+    torch.ctc_loss,
+    torch.nn.functional.ctc_loss,
+)
+PRIVATE_READERS += (torch.Tensor.cov, torch.Tensor.corrcoef)
+
+
+class Layer(enum.Enum):
+    """The stages that a call passes through, first to last. Each entry point uses some of them."""
+
+    AUTOGRAD = enum.auto()
+    FUNCTIONALIZE = enum.auto()
+    TRACE = enum.auto()
+    FAKE = enum.auto()
+    BACKEND = enum.auto()
+
+
+class Handler(Protocol):
+    """One layer's code: does one job to a call, and passes it to the handler below."""
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way that calls take."""
+
+    top: Handler
+    layers: tuple[Layer, ...] = (Layer.FAKE,)
+    tracing: Tracing | None = None
+    keeps_composites: bool = False
+    decompositions: dict[Any, Any] | None = None
+
+    @property
+    def is_fake(self) -> bool:
+        return Layer.FAKE in self.layers
+
+
+class Dispatcher(Interceptor):
+    """While it is entered, every ATen call on this thread takes its route.
+
+    `public`: the user called it up, so there is no slower path, and what cannot be handled is their error.
+    """
+
+    def __init__(self, route: Route, *, public: bool = False, takes_every_op: bool = False) -> None:
+        self.route, self.public, self.takes_every_op = route, public, takes_every_op
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        if behaviour(op).is_composite and not self._keeps(op):
+            with self:
+                return torch_private.call_composite(op, args, kwargs)
+        if op.namespace == "profiler" and self.public:
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:  # a literal, which each run must get its own copy of
+            op = aten.lift_fresh_copy.default
+        return self._send(op, args, kwargs)
+
+    def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.modes_set_aside(), torch_private.functions_disabled():
+            return self._send(op, args, kwargs)
+
+    def _keeps(self, op: Any) -> bool:
+        packet = op.overloadpacket
+        return packet in _KEPT_WHOLE or (self.route.keeps_composites and packet not in _ALWAYS_OPENED)
+
+    def _send(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            return for_torch(self.route.top.handle(op, *map_leaves(_CONVERTED, self._converted, (args, kwargs))))
+        except Unsupported as reason:
+            if self.public:
+                raise reason.for_user() from reason.__cause__
+            raise
+
+    def _converted(self, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return as_fake(argument) if self.route.is_fake else argument
+        return devices.from_cpp(argument) if isinstance(argument, torch.device) else from_torch(argument)
+
+    @contextlib.contextmanager
+    def rerouted(self, route: Route) -> Iterator[None]:
+        outer, self.route = self.route, route
+        try:
+            yield
+        finally:
+            self.route = outer
+
+
+def innermost() -> Dispatcher | None:
+    return next((mode for mode in torch_private.dispatch_modes() if isinstance(mode, Dispatcher)), None)

@@ -1,0 +1,94 @@
+"""Runs a graph on PyTorch's kernels, as one generated Python function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchwick import torch_private
+from torchwick.dispatch.aliasing import possible_inputs, written_values
+from torchwick.dispatch.inference import is_covered
+from torchwick.dispatch.replay_writer import ReplayWriter
+from torchwick.dispatch.schema import behaviour
+from torchwick.ir.graph import Graph, Node
+from torchwick.ops import own
+
+Runner = Callable[..., tuple[Any, ...]]
+Undo = list[Callable[[], Any]]
+
+
+def replay_captured(graph: Graph) -> Runner:
+    """Repeats exactly the ops that eager would run, each in its grad mode, so autograd sees what it would have.
+
+    What the graph overwrites in its inputs is saved first, and put back if a later op fails.
+    """
+    writer = ReplayWriter(graph)
+    return _with_undo(graph, writer, lambda node: writer.write(node, exact=not is_covered(node)), len(graph.nodes))
+
+
+def replay_traced(graph: Graph) -> Runner:
+    """For a graph that no guard function has vetted. It takes its constants first, and checks every size."""
+    writer = ReplayWriter(graph, takes_constants=True)
+    writer.check_inputs()
+    can_fail = [
+        n
+        for n, node in enumerate(graph.nodes)
+        if node.op in (own.expect, own.assume) or behaviour(node.op).reads_values
+    ]
+    return _with_undo(graph, writer, functools.partial(writer.write, sized=True), max(can_fail, default=0))
+
+
+def replay_subgraph(graph: Graph) -> Runner:
+    writer = ReplayWriter(graph)
+    return _with_undo(graph, writer, functools.partial(writer.write, sized=True), 0)
+
+
+def replay_compiled(graph: Graph) -> Runner:
+    """For native calls and the ops between them, which write to their inputs only once nothing can fail."""
+    writer = ReplayWriter(graph)
+    for node in graph.nodes:
+        writer.write(node, exact=not getattr(node.op, "is_native", False) and not is_covered(node))
+    return writer.finish()
+
+
+def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None], last_failure: int) -> Runner:
+    reach, grad_enabled = possible_inputs(graph), None
+    for position, node in enumerate(graph.nodes):
+        if node.grad_enabled != grad_enabled:
+            grad_enabled = node.grad_enabled
+            mode = "callers_mode" if grad_enabled and graph.grad_enabled else repr(grad_enabled)
+            writer.call(torch_private.set_grad_enabled, mode)
+        for value in written_values(node) if position < last_failure else ():
+            if reach[value]:
+                writer.call(_save, "undo", writer.names[value], repr(behaviour(node.op).changes_metadata))
+        write(node)
+    run = writer.finish("undo", "callers_mode")
+
+    def run_or_undo(*arguments: Any) -> tuple[Any, ...]:
+        undo: Undo = []
+        grad_mode = torch.is_grad_enabled()
+        try:
+            return run(undo, grad_mode, *arguments)
+        except Exception:
+            for step in reversed(undo):
+                step()
+            raise
+        finally:
+            torch_private.set_grad_enabled(grad_mode)
+
+    return run_or_undo
+
+
+def _save(undo: Undo, target: torch.Tensor, metadata: bool) -> None:
+    if any(isinstance(mode, own.Interceptor) for mode in torch_private.dispatch_modes()):
+        return  # the graph is being captured again
+    if metadata:
+        undo.append(functools.partial(setattr, target, "data", target.data))
+        return
+    # Some ops may write to a broadcast tensor, but `copy_` may not, so each repeated element is kept once.
+    shape = [min(size, 1) if stride == 0 else size for size, stride in zip(target.shape, target.stride())]
+    distinct = target.data.as_strided(shape, target.stride())
+    undo.append(functools.partial(distinct.copy_, distinct.clone()))

@@ -1,0 +1,167 @@
+"""Writes the Python text of a graph: its calls, the values of its symbols, and the checks on what it assumed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchwick import torch_private
+from torchwick.errors import GuardFailed, Location, describe
+from torchwick.ir import symbolic
+from torchwick.ir.graph import Graph, Node, Value, leaves
+from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.symint import type_of
+from torchwick.ir.types import TensorType
+from torchwick.ops import own
+from torchwick.pysource import FunctionWriter, tuple_of
+
+REMEDY = "Capture it again with inputs like these, or use torchwick.cond for a branch that may go either way."
+
+
+class ReplayWriter:
+    def __init__(self, graph: Graph, takes_constants: bool = False) -> None:
+        self._graph = graph
+        self._writer = FunctionWriter("graph", symbolic.FUNCTIONS)
+        self._lines, self._constant = self._writer.lines, self._writer.constant
+        self.names = {value: f"v{number}" for number, value in enumerate(graph.values())}
+        if not takes_constants:
+            self.names |= {value: self._constant(tensor) for value, tensor in graph.constants.items()}
+        self._parameters = [*(graph.constants if takes_constants else ()), *graph.inputs]
+        kept = {*graph.inputs, *graph.constants, *leaves(Value, graph.outputs)}
+        self._last_use = {v: node for node in graph.nodes for v in node.inputs + node.outputs if v not in kept}
+        self._bound, self._used = set(graph.outer_symbols), graph.used_symbols()
+
+    def call(self, function: Callable[..., Any], *expressions: str) -> None:
+        self._lines.append(f"{self._constant(function)}({', '.join(expressions)})")
+
+    def finish(self, *first_parameters: str) -> Callable[..., Any]:
+        self._lines.append(f"return {tuple_of(map(self._expression, self._graph.outputs))}")
+        parameters = [*(self.names[value] for value in self._parameters), *map(repr, self._graph.outer_symbols)]
+        return self._writer.build([*first_parameters, *parameters])
+
+    def check_inputs(self) -> None:
+        for value in self._graph.inputs:
+            name, type = self.names[value], value.type
+            fail = _failure(f"`{value.name}` must be {type}, and is {{}}", None)
+            kind = f"({name}.dtype, {name}.device, {name}.layout, {name}.is_conj(), {name}.is_neg())"
+            self._require(
+                f"{kind} == {self._constant((type.dtype, type.device, type.layout, type.conj, type.neg))}", fail, name
+            )
+            self._match_sizes(value, fail)
+        for value in self._graph.inputs:
+            if value.type.layout is torch.strided:
+                self._match_strides(value)
+        for guard, location in self._graph.guards.items():
+            cause = f"the graph assumes that {guard}, where {self._legend(guard)}"
+            self._require(guard.text, _failure(cause, location))
+
+    def _legend(self, guard: Symbolic) -> str:
+        places = {
+            number: f"{value.name}.{part}({dim})"
+            for value in reversed(self._graph.inputs)
+            for part, numbers in (("stride", value.type.strides), ("size", value.type.shape))
+            for dim, number in enumerate(numbers)
+            if type(number) is Symbolic
+        }
+        return ", ".join(f"{symbol} is {places[symbol]}" for symbol in sorted(guard.symbols, key=repr))
+
+    def write(self, node: Node, *, exact: bool = False, sized: bool = False) -> None:
+        """`exact` checks the results' whole types, which came from stand-ins. `sized` checks their sizes."""
+        function = node.op.run if getattr(node.op, "is_native", False) else torch_private.fast_callable(node.op)
+        arguments = [*map(self._expression, node.args), *(f"{k}={self._expression(v)}" for k, v in node.kwargs.items())]
+        call = f"{self._constant(function)}({', '.join(arguments)})"
+        if node.op in (own.expect, own.assume):
+            self._lines += [f"try: {call}", f"except {self._constant(GuardFailed)} as error:"]
+            self._lines.append(f" raise {self._constant(_located)}(error, {self._constant(node.location)}) from None")
+        elif sized and isinstance(node.result, list):
+            self._lines.append(f"parts = {call}")
+            fail = _failure(f"`{node.op}` gave {len(node.result)} parts, and now gives another number", node.location)
+            self._require(f"len(parts) == {len(node.result)}", fail)
+            self._lines.append(f"{self._pattern(node.result)} = parts")
+        else:
+            self._lines.append(f"{self._pattern(node.result)} = {call}")
+        self._bound.update(leaves(Symbolic, node.result))
+        for value in node.outputs:
+            if exact:
+                self.call(_require_type, self.names[value], self._constant(value.type))
+            elif sized:
+                self._match_sizes(value, _failure(f"`{node.op}` gave {value.type}, and now gives {{}}", node.location))
+                self._bind_strides(value)
+        dead = dict.fromkeys(self.names[v] for v in node.inputs + node.outputs if self._last_use.get(v) is node)
+        if dead:
+            self._lines.append(f"del {', '.join(dead)}")
+
+    def _require(self, condition: str, fail: Callable[..., GuardFailed], tensor: str = "") -> None:
+        self._lines.append(f"if not ({condition}): raise {self._constant(fail)}({tensor})")
+
+    def _is_new(self, number: Any) -> bool:
+        return type(number) is Symbolic and number.is_symbol and number not in self._bound
+
+    def _match_sizes(self, value: Value, fail: Callable[..., GuardFailed]) -> None:
+        name, shape = self.names[value], value.type.shape
+        new: dict[int, Any] = {dim: size for dim, size in enumerate(shape) if self._is_new(size)}
+        if new:
+            self._require(f"{name}.ndim == {len(shape)}", fail, name)
+        for dim, symbol in new.items():
+            self._bound.add(symbol)
+            self._lines.append(f"{symbol} = {name}.shape[{dim}]")
+            if symbol.bounds[0] > 0:
+                cause = f"a size that varies must be at least {symbol.bounds[0]}, and `{value.name or name}` is {{}}"
+                self._require(f"{symbol} >= {symbol.bounds[0]}", _failure(cause, None), name)
+        if len(new) < len(shape) or not shape:
+            self._require(f"{name}.shape == {tuple_of(map(repr, shape))}", fail, name)
+
+    def _bind_strides(self, value: Value) -> list[int]:
+        """Gives the dimensions whose strides were known already."""
+        known = [dim for dim, stride in enumerate(value.type.strides) if not self._is_new(stride)]
+        for dim, stride in enumerate(value.type.strides):
+            if dim not in known and stride in self._used:
+                self._bound.add(stride)  # type: ignore[arg-type]
+                self._lines.append(f"{stride} = {self.names[value]}.stride({dim})")
+        return known
+
+    def _match_strides(self, value: Value) -> None:
+        name, type = self.names[value], value.type
+        known = [dim for dim in self._bind_strides(value) if repr(type.shape[dim]) != "1"]
+        if known and "0" not in map(repr, type.shape):
+            cause = f"`{value.name}` must have the strides {type.strides}, and is {{}}"
+            same = " and ".join(f"{name}.stride({dim}) == {type.strides[dim]}" for dim in known)
+            self._require(same, _failure(cause, None), name)
+
+    def _expression(self, argument: Any) -> str:
+        if isinstance(argument, Value):
+            return self.names[argument]
+        if isinstance(argument, Symbolic):
+            return argument.text
+        if type(argument) in (list, tuple) and any(True for _ in leaves((Value, Symbolic), argument)):
+            parts = list(map(self._expression, argument))
+            return tuple_of(parts) if type(argument) is tuple else f"[{', '.join(parts)}]"
+        return self._constant(argument)
+
+    def _pattern(self, result: Any) -> str:
+        if isinstance(result, list | tuple):
+            return f"[{', '.join(map(self._pattern, result))}]"
+        return self._expression(result) if isinstance(result, Value | Symbolic) else "_"
+
+
+def _failure(cause: str, location: Location | None) -> Callable[..., GuardFailed]:
+    """The cause may have `{}` for the type of the tensor that was found."""
+
+    def fail(*found: torch.Tensor) -> GuardFailed:
+        text = cause.replace("{}", str(type_of(found[0]))) if found else cause
+        return GuardFailed(describe(text, location, REMEDY))
+
+    return fail
+
+
+def _located(error: GuardFailed, location: Location | None) -> GuardFailed:
+    return GuardFailed(describe(str(error), location, REMEDY))
+
+
+def _require_type(tensor: torch.Tensor, type: TensorType) -> None:
+    """Later steps were planned for this type, and native ones would read outside the tensor if it had another."""
+    found = TensorType.of(tensor, type.offset)
+    if found._replace(strides=type.strides) != type or (type.numel and not found.has_strides(type.strides)):
+        raise RuntimeError(f"an op returned {found} where {type} was expected")

@@ -1,0 +1,57 @@
+"""Takes nested arguments and results apart. Beyond pytrees, it opens any plain object that holds tensors."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torchwick.torch_private import pytree
+
+
+class Structure(NamedTuple):
+    tree: Any
+    objects: tuple[tuple[type, Structure] | None, ...]  # for each leaf of the tree, how it was opened further
+
+    def rebuilt(self, leaves: Iterable[Any]) -> Any:
+        given = iter(leaves)
+        return pytree.tree_unflatten(
+            [_rebuilt_object(*how, given) if how else next(given) for how in self.objects], self.tree
+        )
+
+
+def _rebuilt_object(cls: Any, structure: Structure, leaves: Iterator[Any]) -> Any:
+    made: Any = cls.__new__(cls)
+    vars(made).update(structure.rebuilt(leaves))
+    return made
+
+
+def flatten(nested: Any, ancestors: tuple[Any, ...] = ()) -> tuple[list[Any], Structure]:
+    tips, tree = pytree.tree_flatten(nested)
+    leaves: list[Any] = []
+    objects: list[tuple[type, Structure] | None] = []
+    for tip in tips:
+        objects.append(None)
+        if _is_plain_object(tip) and not any(tip is ancestor for ancestor in ancestors):
+            inner, structure = flatten(dict(vars(tip)), (*ancestors, tip))
+            if any(isinstance(leaf, torch.Tensor) for leaf in inner):
+                leaves += inner
+                objects[-1] = type(tip), structure
+                continue
+        leaves.append(tip)
+    return leaves, Structure(tree, tuple(objects))
+
+
+def _is_plain_object(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | torch.nn.Module) or not hasattr(value, "__dict__"):
+        return False
+    return type(value).__new__ is object.__new__ or type(value) is types.SimpleNamespace
+
+
+def is_same_constant(first: Any, second: Any) -> bool:
+    """For leaves that are no tensors. 1 is not 1.0, and 0.0 is not -0.0."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    return repr(first) == repr(second) if isinstance(first, float | complex) else (first == second) is True

@@ -1,0 +1,129 @@
+"""The public `Graph`: a traced graph, together with the way its arguments and results nest."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchwick.dispatch.replay import replay_traced
+from torchwick.dispatch.replay_writer import REMEDY
+from torchwick.errors import GuardFailed, Unsupported, describe
+from torchwick.frontend import tensors
+from torchwick.frontend.library.registry import handles
+from torchwick.ir import graph as ir
+from torchwick.ir.checker import check_graph
+from torchwick.ir.printer import format_graph
+from torchwick.ir.structure import Structure, flatten, is_same_constant
+from torchwick.ir.symint import TORCH_NUMBERS, from_torch
+from torchwick.ops import own
+from torchwick.ops.table import aten
+
+
+@dataclass
+class Nesting:
+    """Arguments or results, less the parts that vary: those at `places` among the leaves."""
+
+    structure: Structure
+    leaves: list[Any]
+    places: list[int]
+
+    @staticmethod
+    def split(nested: Any) -> tuple[Nesting, list[Any]]:
+        leaves, structure = flatten(nested)
+        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *TORCH_NUMBERS))]
+        fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
+        return Nesting(structure, fixed, places), [from_torch(leaves[place]) for place in places]
+
+    def join(self, varying: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for place, value in zip(self.places, varying):
+            leaves[place] = value
+        return self.structure.rebuilt(leaves)
+
+
+class Replay:
+    """Takes a graph's constants and inputs, and runs it on PyTorch's kernels."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.run = replay_traced(graph)
+        self.edits_history = any(node.op in (aten.detach_.default, own.custom_function) for node in graph.all_nodes())
+
+    def __call__(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return self.run(*tensors)
+
+
+@handles(Replay.__call__)
+def _replay_into_capture(vm: Any, replay: Replay, *fakes: torch.Tensor) -> Any:
+    replay = vm.heap.pin(replay)
+    if replay.edits_history and own.needs_autograd(fakes):
+        raise Unsupported("a graph holds `detach_` or a custom autograd function, and gradients are needed")
+    return tensors.recorded(vm, replay.run, *fakes)
+
+
+class Graph:
+    """What `make_graph` returns. Call it like the function that it was made from."""
+
+    def __init__(
+        self, graph: ir.Graph, arguments: Nesting, results: Nesting, names: list[str], written: Sequence[int] = ()
+    ) -> None:
+        """`names` are the positional parameters. The last outputs go into the `written` constants and inputs."""
+        check_graph(graph)
+        self._graph, self._arguments, self._results = graph, arguments, results
+        self._names, self._written, self._replay = names, tuple(written), Replay(graph)
+        self._constants = tuple(graph.constants.values())
+
+    @property
+    def nodes(self) -> tuple[ir.Node, ...]:
+        """Each has an `op`, `args`, `kwargs`, `inputs`, `outputs`, `subgraphs` and a `location`."""
+        return tuple(self._graph.nodes)
+
+    @property
+    def constants(self) -> tuple[torch.Tensor, ...]:
+        """The tensors that the function closed over, which are read afresh on every call, and its literals."""
+        return self._constants
+
+    def ops(self) -> list[str]:
+        """The names of the ops in order, with those of each subgraph after the node that holds it."""
+        return [str(node.op) for node in self._graph.all_nodes()]
+
+    def to_fx(self) -> torch.fx.GraphModule:
+        """The same ops as an FX module. It shares the constants, and does not check its arguments."""
+        from torchwick.runtime.fx import to_fx
+
+        return to_fx(self._graph, self._arguments, self._results, self._names, self._written)
+
+    def __str__(self) -> str:
+        return format_graph(self._graph)
+
+    def __deepcopy__(self, memo: Any) -> Graph:
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._replay, self._constants, args, kwargs)
+
+    def _run(self, replay: Any, constants: Sequence[torch.Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        sources = (*constants, *self._inputs_in(args, kwargs))
+        outputs = replay(*sources)
+        for position, contents in zip(self._written, outputs[len(self._results.places) :]):
+            own.write_back(sources[position], contents)
+        return self._results.join(outputs)
+
+    def _inputs_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        for name in self._names[len(args) :]:
+            args += (kwargs.pop(name),) if name in kwargs else ()
+        leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
+        expected = self._arguments
+        if structure != expected.structure:
+            wanted, given = expected.join(["tensor"] * len(expected.places)), structure.rebuilt(["..."] * len(leaves))
+            raise GuardFailed(describe(f"the graph takes (args, kwargs) like {wanted}, and got {given}", None, REMEDY))
+        for place, (leaf, fixed) in enumerate(zip(leaves, expected.leaves)):
+            if not (isinstance(leaf, torch.Tensor) if place in expected.places else is_same_constant(leaf, fixed)):
+                wanted = "a tensor" if place in expected.places else reprlib.repr(fixed)
+                raise GuardFailed(
+                    describe(f"the graph was given {reprlib.repr(leaf)} in place of {wanted}", None, REMEDY)
+                )
+        return [leaves[place] for place in expected.places]

@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 
 # OpenVINO's dependencies are its telemetry and NumPy, which is there already.
 peers: $(VENV)/.installed-peers

@@ -34,7 +34,7 @@ read_only_address: Callable[[torch.Tensor], int] = _C.TensorBase.const_data_ptr
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 functions_disabled: Callable[[], Any] = _C.DisableTorchFunction
 parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
-share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
 
@@ -88,7 +88,7 @@ def base_of(view: torch.Tensor) -> torch.Tensor | None:
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def transient_buffer_names(module: torch.nn.Module) -> set[str]:

@@ -17,6 +17,7 @@ from samples import entries, unwrap_seeding
 
 WRONG = "WRONG"
 SECONDS_PER_ENTRY = 600
+BATCH = 20
 
 
 class RaiseFaults(logging.Handler):
@@ -26,40 +27,45 @@ class RaiseFaults(logging.Handler):
         raise record.exc_info[1]
 
 
-def judge(check, op, limit, answer, verbose):
-    try:
-        answer.send((CHECKS[check](op, limit), ""))
-    except Exception as error:
-        if verbose:
-            traceback.print_exc()
-        answer.send((WRONG, " ".join(f"{type(error).__name__}: {error}".split())[:200]))
+def judge(check, ops, answer, options):
+    for op in ops:
+        try:
+            answer.send((CHECKS[check](op, options.samples), ""))
+        except Exception as error:
+            if options.verbose:
+                traceback.print_exc()
+            answer.send((WRONG, " ".join(f"{type(error).__name__}: {error}".split())[:200]))
 
 
-def start(check, op, options):
-    """In a process of its own, so that a crash costs one entry."""
+def start(check, batch, options):
     context = multiprocessing.get_context("fork")
     receiver, answer = context.Pipe(duplex=False)
-    child = context.Process(target=judge, args=(check, op, options.samples, answer, options.verbose))
+    child = context.Process(target=judge, args=(check, batch, answer, options))
     child.start()
     answer.close()
     return receiver, child
 
 
 def verdicts(check, ops, options):
-    pending, running = list(reversed(ops.items())), {}
+    """Entries run in batches in child processes. After a crash, the rest of the batch goes to a new one."""
+    pending, running = [ops[first : first + BATCH] for first in range(0, len(ops), BATCH)], {}
     while pending or running:
         while pending and len(running) < (os.cpu_count() or 1):
-            name, op = pending.pop()
-            receiver, child = start(check, op, options)
-            running[receiver] = name, child
+            batch = pending.pop()
+            receiver, child = start(check, batch, options)
+            running[receiver] = batch, child
         for receiver in multiprocessing.connection.wait(running, SECONDS_PER_ENTRY) or list(running):
-            name, child = running.pop(receiver)
+            batch, child = running[receiver]
             try:
-                yield name, *(receiver.recv() if receiver.poll() else (WRONG, "it hung"))
+                verdict = receiver.recv() if receiver.poll() else None
             except EOFError:
-                yield name, WRONG, "the process crashed"
-            child.kill()
-            child.join()
+                verdict = None
+            yield batch.pop(0).full_name, *(verdict or (WRONG, "the process crashed or hung"))
+            if not batch or not verdict:
+                pending += [batch] if batch else []
+                del running[receiver]
+                child.kill()
+                child.join()
 
 
 def main():
@@ -81,7 +87,7 @@ def main():
     failed = False
     for check in options.checks:
         groups = collections.defaultdict(list)
-        for name, verdict, detail in verdicts(check, {name: known[name] for name in names}, options):
+        for name, verdict, detail in verdicts(check, [known[name] for name in names], options):
             groups[verdict].append(name)
             if verdict == WRONG:
                 print(f"{WRONG} {check} {name}: {detail}", flush=True)

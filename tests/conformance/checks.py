@@ -1,5 +1,7 @@
 """Each check takes an OpInfo entry and gives one verdict for all its samples. A wrong result is an exception."""
 
+import functools
+
 import torch
 from samples import samples
 
@@ -17,16 +19,19 @@ def with_eager_results(found):
             continue
 
 
+def assert_matches(sample, got, want):
+    try:
+        sample.assert_matches(got, want)
+    except AssertionError:
+        if not sample.is_as_accurate(got, want):
+            raise
+
+
 def compile_all(found):
     stats = []
     for sample, want in with_eager_results(found):
         compiled = torchwick.compile(sample.function)
-        got = sample.run(compiled)
-        try:
-            sample.assert_matches(got, want)
-        except AssertionError:
-            if not sample.is_as_accurate(got, want):
-                raise
+        assert_matches(sample, sample.run(compiled), want)
         stats.append(torchwick.stats(compiled))
     if any(each.eager_calls for each in stats):
         return "ran eagerly"
@@ -45,4 +50,40 @@ def compiled(op, limit):
     return verdict
 
 
-CHECKS = {"compile": compiled}
+def clear_errors_allowed(check):
+    def checked(op, limit):
+        try:
+            for sample, want in with_eager_results(samples(op, torch.float32, limit)):
+                check(sample, want)
+        except torchwick.Error:
+            return "raises a torchwick.Error"
+        return "matches eager"
+
+    return checked
+
+
+def faked(sample, want):
+    mode = torchwick.FakeMode()
+    fakes = [mode.from_tensor(tensor) for tensor in sample.fresh_tensors()]
+    with mode:
+        got = sample.function(*fakes), fakes
+    sample.assert_matches(got, want, values=False)
+
+
+def replayed(capture, sample, want):
+    graph = sample.run(lambda *tensors: capture(sample.function, tensors))[0]
+    assert_matches(sample, sample.run(graph), want)
+
+
+def graph_in(mode):
+    return functools.partial(replayed, lambda function, tensors: torchwick.make_graph(function, mode=mode)(*tensors))
+
+
+CHECKS = {
+    "compile": compiled,
+    "FakeMode": clear_errors_allowed(faked),
+    "make_graph": clear_errors_allowed(graph_in("real")),
+    "make_graph-fake": clear_errors_allowed(graph_in("fake")),
+    "make_graph-symbolic": clear_errors_allowed(graph_in("symbolic")),
+    "trace": clear_errors_allowed(functools.partial(replayed, lambda *example: torchwick.trace(*example).graph)),
+}

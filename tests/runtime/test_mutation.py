@@ -44,7 +44,7 @@ def test_writes_to_arguments(program):
     check_native(program, torch.randn(4, 5), torch.randn(4, 5))
 
 
-@cases("program", WRITES | {"out": with_out_argument, "no kernel": lambda a, b: a.lgamma_().add_(b)})
+@cases("program", WRITES | {"out": with_out_argument, "no kernel": lambda a, b: a.digamma_().add_(b)})
 @pytest.mark.parametrize("backend", ["native", "eager"])
 def test_writes_on_both_back_ends(program, backend):
     check(program, torch.randn(4, 5), torch.randn(4, 5), backend=backend)
@@ -65,6 +65,13 @@ def test_results_alias_exactly_what_eagers_do(wrap):
     for number, result in enumerate(results):
         result.add_(10**number)
     return results, x, [result is x for result in results]
+
+
+@scenario(compiles=1)
+def test_a_whole_view_of_a_written_tensor_is_an_object_of_its_own(wrap):
+    x = torch.ones(3)
+    view, local, local_view = wrap(lambda x: (x.view(3).add_(1), y := x * 2, y.view(3).add_(1)))(x)
+    return view, view is x, local_view, local_view is local, view.zero_(), x
 
 
 @scenario(compiles=1)

@@ -1,12 +1,55 @@
+import warnings
+
 import pytest
 import torch
-from oracle import check, check_native, scenario
+from oracle import assert_same, cases, check, check_native, outcome, scenario
+
+import torchwick
+
+ENTRY_POINTS = {
+    "compile": lambda function, x: torchwick.compile(function, fullgraph=True),
+    "real": lambda function, x: torchwick.make_graph(function)(x),
+    "symbolic": lambda function, x: torchwick.make_graph(function, mode="symbolic")(x),
+    "trace": torchwick.trace,
+}
 
 
-@pytest.mark.parametrize("name", ["T", "mT", "H", "mH", "real", "data"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_view_attributes(name, dtype):
-    check(lambda x: (getattr(x, name), getattr(x, name) * 2), torch.randn(2, 3, dtype=dtype))
+def make(rank, kind):
+    x = torch.arange(2.0**rank).reshape([2] * rank)
+    return x if kind == "real" else (x * (1 + 2j)).conj() if kind == "conjugate" else x * (1 + 2j)
+
+
+@cases("capture", ENTRY_POINTS)
+@pytest.mark.parametrize("name", ["T", "mT", "H", "mH", "real", "imag", "data"])
+@pytest.mark.parametrize("kind", ["real", "complex", "conjugate"])
+@pytest.mark.filterwarnings("ignore:.*deprecated:UserWarning")
+def test_view_attributes_are_read_and_written(name, kind, capture):
+    def function(x):
+        view = getattr(x, name)
+        before = view * 2
+        return before, view.fill_(2), x + 1, view.is_conj(), view.is_neg()
+
+    for rank in range(5):
+        mine, theirs = make(rank, kind), make(rank, kind)
+        got = outcome(lambda: capture(function, make(rank, kind))(mine))  # noqa: B023
+        assert_same((got, mine), (outcome(function, theirs), theirs))
+
+
+def test_an_attributes_warning_comes_on_every_call():
+    def count_warnings(function):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            function(torch.ones(2, 2, 2))
+        return [(warning.category, str(warning.message)[:30]) for warning in caught]
+
+    def transposed(x):
+        return x.T + 1
+
+    compiled = torchwick.compile(transposed, fullgraph=True)
+    torch.set_warn_always(True)
+    try:
+        assert count_warnings(compiled) == count_warnings(compiled) == count_warnings(transposed) != []
+    finally:
+        torch.set_warn_always(False)
 
 
 def test_metadata():

@@ -29,7 +29,7 @@ def call_region(region: schema.Region, args: Args, backward: Backward | None = N
     if active.route.keeps_composites or not own.needs_autograd(args):
         return tuple(active.call(region, *args))
     state = own.random_state() if region.behaviour.is_random else None
-    return tuple(RegionFunction.apply(region, backward, state, *args))
+    return tuple(RegionFunction.apply(region, backward, state, *args))  # type: ignore[no-untyped-call]
 
 
 class RegionFunction(torch.autograd.Function):

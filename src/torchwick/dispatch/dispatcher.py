@@ -27,6 +27,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _CONVERTED = (torch.Tensor, torch.device, *TORCH_NUMBERS)
+# C++ that cannot handle symbolic sizes asks for plain ones.
+_STATIC_QUERIES = {aten.size.default: "shape", aten.stride.default: "strides"}
 # What is left of these composites is what a graph should show: a conversion or nothing, and a read of a value.
 _ALWAYS_OPENED = (aten.to, aten.type_as, aten.item, aten.is_nonzero)
 # These read values only to validate them, or to make sizes that do not show in their result.
@@ -83,6 +85,8 @@ class Dispatcher(Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
+        if op in _STATIC_QUERIES:
+            return [int(number) for number in getattr(args[0].tensor_type, _STATIC_QUERIES[op])]
         if behaviour(op).is_composite and not self._keeps(op):
             with self:
                 return torch_private.call_composite(op, args, kwargs)

@@ -76,7 +76,8 @@ def fake_like(tensor: torch.Tensor, type: TensorType, memory: Memory) -> FakeTen
         fake = FakeTensor.of_type(type, memory, tensor.requires_grad)
     else:
         with torch.enable_grad(), torch_private.modes_set_aside():
-            fake = _Computed.apply(FakeTensor.of_type(type, memory), torch.ones(0, requires_grad=True))
+            anchor = torch.ones(0, requires_grad=True)
+            fake = _Computed.apply(FakeTensor.of_type(type, memory), anchor)  # type: ignore[no-untyped-call]
     if isinstance(tensor, torch.nn.Parameter):
         torch_private.mark_as_parameter(fake)
     return fake

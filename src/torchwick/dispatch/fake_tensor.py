@@ -11,7 +11,6 @@ from torchwick import torch_private
 from torchwick.dispatch import devices
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves
-from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch
 from torchwick.ir.types import CPU, TensorType
 
@@ -41,7 +40,7 @@ class FakeTensor(torch.Tensor):
             with torch.inference_mode(False):
                 return FakeTensor.of_type(type, memory, requires_grad)
         seen, device = type, type.device if type.device == CPU else devices.for_cpp(type.device)
-        symbolic = Symbolic in {size.__class__ for size in (*type.shape, *type.strides, type.offset)}
+        symbolic = type.is_symbolic
         if symbolic:
             seen = type.map_sizes(for_torch)
         fake: FakeTensor = torch_private.make_wrapper_subclass(

@@ -172,8 +172,7 @@ def moved_type(call: Call) -> TensorType | None:
     op, args, kwargs = call
     if op not in (aten._to_copy.default, own.move, own.convert):
         return None
-    device, dtype = (next(leaves(kind, call[1:]), None) for kind in (torch.device, torch.dtype))
-    device = device or args[0].device
+    device, dtype = next(leaves(torch.device, call[1:]), args[0].device), next(leaves(torch.dtype, call[1:]), None)
     if (args[0].device.type == "meta" and device.type != "meta") or kwargs.get("pin_memory"):
         return None
     try:

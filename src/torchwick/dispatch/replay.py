@@ -65,7 +65,7 @@ def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None]
             if reach[value]:
                 writer.call(_save, "undo", writer.names[value], repr(behaviour(node.op).changes_metadata))
         write(node)
-    run = writer.finish("undo", "callers_mode")
+    run: Runner = writer.finish("undo", "callers_mode")
 
     def run_or_undo(*arguments: Any) -> tuple[Any, ...]:
         undo: Undo = []

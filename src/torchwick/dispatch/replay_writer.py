@@ -59,13 +59,12 @@ class ReplayWriter:
 
     def _legend(self, guard: Symbolic) -> str:
         places = {
-            number: f"{value.name}.{part}({dim})"
+            repr(number): f"{value.name}.{part}({dim})"
             for value in reversed(self._graph.inputs)
             for part, numbers in (("stride", value.type.strides), ("size", value.type.shape))
             for dim, number in enumerate(numbers)
-            if type(number) is Symbolic
         }
-        return ", ".join(f"{symbol} is {places[symbol]}" for symbol in sorted(guard.symbols, key=repr))
+        return ", ".join(f"{symbol} is {places[repr(symbol)]}" for symbol in sorted(guard.symbols, key=repr))
 
     def write(self, node: Node, *, exact: bool = False, sized: bool = False) -> None:
         """`exact` checks the results' whole types, which came from stand-ins. `sized` checks their sizes."""

@@ -104,7 +104,7 @@ def stage(
     lifted = list({id(tensor): tensor for part in parts.values() for tensor in part.tracing.lifted}.values())
     graphs = {role: part.close(lifted) for role, part in parts.items()}
     symbols = sorted(set().union(*map(_symbols_in, graphs.values())), key=repr)
-    writes, returned = set(), set(passed_through)
+    writes, returned = set[int](), set(passed_through)
     for graph in graphs.values():
         graph.outer_symbols = symbols
         positions = dict(zip(graph.inputs, range(len(leading) + len(lifted))[-len(graph.inputs) :]))

@@ -20,7 +20,7 @@ from torchwick.ops import own
 
 
 class Tracing:
-    """A tensor that it has not seen becomes a constant or, in a subgraph, a further input that is listed in `lifted`."""
+    """A tensor that it has not seen becomes a constant or, in a subgraph, one more input, listed in `lifted`."""
 
     def __init__(
         self, below: Handler, locate: Callable[[], Location | None] = calling_location, *, is_subgraph: bool = False

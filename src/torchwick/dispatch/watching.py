@@ -16,7 +16,7 @@ from torchwick.dispatch import devices, hooks
 from torchwick.dispatch.dispatcher import PRIVATE_READERS, Dispatcher
 from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, require_no_sparse_fakes
 from torchwick.errors import NeedsData, Unsupported
-from torchwick.ir.graph import leaves
+from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.symint import HashableSize
 from torchwick.ops import own
 from torchwick.ops.table import aten
@@ -54,7 +54,7 @@ class Watching(TorchFunctionMode):
                 if device := kwargs.get("device") or torch_private.default_device_for(function):
                     kwargs["device"] = _for_cpp(device)
             case = _CASES.get(function)
-            return case(self, function, *args, **kwargs) if case else function(*args, **kwargs)
+            return case(self, function, *args, **kwargs) if case else _static_if_need_be(function, args, kwargs)
         except Unsupported as reason:
             raise reason.for_user() from None
 
@@ -122,7 +122,7 @@ class Watching(TorchFunctionMode):
     @_handles(_FIELDS["shape"].__get__, Tensor.size)
     def _read_sizes(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         def hashable(size: Any) -> Any:
-            return size if type(size) is int else HashableSize(size.node)
+            return size if type(size) is int else HashableSize(size)
 
         sizes = function(*args, **kwargs)
         return torch.Size([*map(hashable, sizes)]) if isinstance(sizes, torch.Size) else hashable(sizes)
@@ -188,6 +188,19 @@ class Watching(TorchFunctionMode):
             self._gradients[tensor] = gradient
         else:
             function(tensor, gradient)
+
+
+def _static_if_need_be(function: Any, args: Any, kwargs: Any) -> Any:
+    """Some of PyTorch's C++ refuses symbolic sizes. It gets a second try with them fixed, and so guarded."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("with symbolic sizes", "only concrete integers")):
+            raise
+    for fake in leaves(FakeTensor, (args, kwargs)):
+        fake.retype(fake.tensor_type.map_sizes(int))
+    args, kwargs = map_leaves(torch.Size, lambda sizes: torch.Size(map(int, sizes)), (args, kwargs))
+    return function(*map_leaves(torch.SymInt, int, args), **map_leaves(torch.SymInt, int, kwargs))
 
 
 def _for_cpp(device: Any) -> torch.device:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -97,7 +98,13 @@ def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
         return vm.dispatcher.call(own.data, tensor)
     if name in ("shape", "dtype", "device", "ndim"):
         return field.__get__(tensor)
-    return recorded(vm, field.__get__, tensor)
+    if not vm.heap.query(torch.is_warn_always_enabled):  # then PyTorch warns once per process, and so may do it now
+        return recorded(vm, field.__get__, tensor)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = recorded(vm, field.__get__, tensor)
+    for warning in caught:
+        vm.call(warnings.warn, str(warning.message), warning.category)
+    return result
 
 
 def assume_truth(vm: Interpreter, tensor: FakeTensor, truth: bool) -> None:

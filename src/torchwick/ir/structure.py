@@ -23,31 +23,33 @@ class Structure(NamedTuple):
 
 
 def _rebuilt_object(cls: Any, structure: Structure, leaves: Iterator[Any]) -> Any:
+    if cls is torch.Size:
+        return cls(structure.rebuilt(leaves))
     made: Any = cls.__new__(cls)
     vars(made).update(structure.rebuilt(leaves))
     return made
 
 
 def flatten(nested: Any, ancestors: tuple[Any, ...] = ()) -> tuple[list[Any], Structure]:
-    tips, tree = pytree.tree_flatten(nested)
+    # A pytree would turn a Size into a tuple.
+    tips, tree = pytree.tree_flatten(nested, lambda part: type(part) is torch.Size)
     leaves: list[Any] = []
     objects: list[tuple[type, Structure] | None] = []
     for tip in tips:
-        objects.append(None)
-        if _is_plain_object(tip) and not any(tip is ancestor for ancestor in ancestors):
-            inner, structure = flatten(dict(vars(tip)), (*ancestors, tip))
-            if any(isinstance(leaf, torch.Tensor) for leaf in inner):
-                leaves += inner
-                objects[-1] = type(tip), structure
-                continue
-        leaves.append(tip)
+        opens = type(tip) is torch.Size or (_is_plain_object(tip) and not any(tip is outer for outer in ancestors))
+        if opens:
+            inner, structure = flatten(tuple(tip) if type(tip) is torch.Size else dict(vars(tip)), (*ancestors, tip))
+            opens = type(tip) is torch.Size or any(isinstance(leaf, torch.Tensor) for leaf in inner)
+        leaves += inner if opens else [tip]
+        objects.append((type(tip), structure) if opens else None)
     return leaves, Structure(tree, tuple(objects))
 
 
 def _is_plain_object(value: Any) -> bool:
     if isinstance(value, torch.Tensor | torch.nn.Module) or not hasattr(value, "__dict__"):
         return False
-    return type(value).__new__ is object.__new__ or type(value) is types.SimpleNamespace
+    cls: Any = type(value)
+    return cls.__new__ is object.__new__ or cls is types.SimpleNamespace
 
 
 def is_same_constant(first: Any, second: Any) -> bool:

@@ -274,10 +274,14 @@ def _extreme(scope: Scope, op: str, example: int, left: Any, right: Any) -> Any:
     return _opaque(scope, op, example, (left, right), (low, high))
 
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["add", "sub"], _sum),
-    **dict.fromkeys(["floordiv", "mod"], _division),
-    **dict.fromkeys(["min", "max"], _extreme),
-    **dict.fromkeys(_OPPOSITES, _comparison),
-    "mul": _product,
+_ON_INTEGERS: dict[str, Any] = {
+    name: simplify
+    for names, simplify in [
+        (("add", "sub"), _sum),
+        (("mul",), _product),
+        (("floordiv", "mod"), _division),
+        (("min", "max"), _extreme),
+        (tuple(_OPPOSITES), _comparison),
+    ]
+    for name in names
 }

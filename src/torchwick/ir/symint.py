@@ -122,6 +122,9 @@ for _name, _test in _LAYOUT_TESTS.items():
 class HashableSize(torch.SymInt):
     """Programs use sizes as keys of caches, which a plain `SymInt` refuses to be."""
 
+    def __init__(self, size: torch.SymInt) -> None:
+        self.node = size.node
+
     def __hash__(self) -> int:
         return hash(int(self))
 

@@ -124,6 +124,10 @@ class TensorType(NamedTuple):
     def viewed(self, shape: Sequence[Size], strides: Sequence[Size], shift: Size = 0) -> TensorType:
         return self._replace(shape=tuple(shape), strides=tuple(strides), offset=self.offset + shift)
 
+    @property
+    def is_symbolic(self) -> bool:
+        return not all(type(number) is int for number in (*self.shape, *self.strides, self.offset))
+
     def contiguous(self) -> TensorType:
         return TensorType.dense(self.dtype, self.shape)._replace(device=self.device)
 
@@ -131,7 +135,7 @@ class TensorType(NamedTuple):
         """For an input. Sizes of 0 and 1 stay as they are, since nearly every op treats them specially."""
 
         def vary(number: Size) -> Size:
-            return number if number < 2 else scope.symbol(number, low=2)  # type: ignore[no-any-return]
+            return number if number < 2 else scope.symbol(number, low=2)
 
         shape = tuple(map(vary, self.shape))
         order = None if self.is_contiguous else self.order

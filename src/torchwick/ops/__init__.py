@@ -4,31 +4,39 @@ Importing the families fills the tables in `table`.
 """
 
 from torchwick.ops import (
+    activations,
     attention,
     convolution,
     factories,
     indexing,
+    losses,
     matmul,
     movement,
     norms,
     own,
     pointwise,
     pooling,
+    rearranging,
     reductions,
+    special,
     views,
 )
 
 __all__ = [
+    "activations",
     "attention",
     "convolution",
     "factories",
     "indexing",
+    "losses",
     "matmul",
     "movement",
     "norms",
     "own",
     "pointwise",
     "pooling",
+    "rearranging",
     "reductions",
+    "special",
     "views",
 ]

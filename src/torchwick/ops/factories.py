@@ -131,3 +131,18 @@ def _constant_family(value: int, fresh: Any, like: Sequence[Any], new: Any) -> N
 _constant_family(1, aten.ones.default, [aten.ones_like.default], aten.new_ones.default)
 _constant_family(0, aten.zeros.default, [aten.zeros_like.default, aten.zero.default], aten.new_zeros.default)
 _constant_family(0, aten.empty.memory_format, [aten.empty_like.default], aten.new_empty.default)
+
+
+@composite(aten.linspace.default)
+def linspace(
+    start: Number, end: Number, steps: Size, *, dtype: torch.dtype | None = None, **place: Any
+) -> torch.Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    require_plain(**place)
+    dtype = dtype or torch.get_default_dtype()
+    require(dtype in FLOATS[:2] and steps >= 0 and not any(isinstance(bound, complex) for bound in (start, end)))
+    low, high, count = torch.full((), start, dtype=dtype), torch.full((), end, dtype=dtype), torch.arange(steps)
+    if steps <= 1:
+        return torch.full([steps], start, dtype=dtype)
+    step = (high - low) / (steps - 1)
+    return torch.where(count < steps // 2, low + step * count, high - step * (steps - 1 - count))

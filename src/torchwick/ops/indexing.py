@@ -21,7 +21,7 @@ from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, replac
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _position(value: Scalar, size: Size) -> Index:
+def clamped_position(value: Scalar, size: Size) -> Index:
     return Computed(apply("min", apply("max", value.to(torch.int64), 0), size - 1), size).index
 
 
@@ -44,7 +44,7 @@ class IndexSelect:
     @staticmethod
     def element(at: At, x: Operand, dim: int, indices: Operand) -> Scalar:
         dim %= at.type.ndim
-        return x[replaced(at.point, dim, _position(indices[[at.point[dim]]], x.shape[dim]))]
+        return x[replaced(at.point, dim, clamped_position(indices[[at.point[dim]]], x.shape[dim]))]
 
 
 @primitive(aten.embedding.default, kind=Kind.GATHER)
@@ -60,7 +60,7 @@ class Embedding:
 
     @staticmethod
     def element(at: At, table: Operand, indices: Operand, *for_backward: Any) -> Scalar:
-        return table[_position(indices[at.point[:-1]], table.shape[0]), at.point[-1]]
+        return table[clamped_position(indices[at.point[:-1]], table.shape[0]), at.point[-1]]
 
 
 @primitive(aten.gather.default, kind=Kind.GATHER)
@@ -79,7 +79,7 @@ class Gather:
     @staticmethod
     def element(at: At, x: Operand, dim: int, indices: Operand, *, sparse_grad: bool = False) -> Scalar:
         dim %= at.type.ndim
-        return x[replaced(at.point, dim, _position(indices[at.point], x.shape[dim]))]
+        return x[replaced(at.point, dim, clamped_position(indices[at.point], x.shape[dim]))]
 
 
 def _arrangement(ndim: int, indices: Sequence[Any]) -> tuple[list[int], list[int], Shape]:
@@ -121,5 +121,5 @@ class AdvancedIndex:
         for dim, index in enumerate(indices):
             if index is not None:
                 value = index[at.point[len(before) : end]].to(torch.int64)
-                point[dim] = _position(where(value < 0, value + x.shape[dim], value), x.shape[dim])
+                point[dim] = clamped_position(where(value < 0, value + x.shape[dim], value), x.shape[dim])
         return x[[point[dim] for dim in range(x.type.ndim)]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.scalar import Number, Scalar, dot, working_dtype
+from torchwick.ir.scalar import FLOATS, Number, Scalar, dot, working_dtype
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, composite, primitive, require
@@ -67,3 +67,26 @@ def matrix_vector(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
 def inner_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     require(left.ndim == 1)
     return matrix_vector(left[None], right).view(())
+
+
+@composite(aten.vdot.default)
+def conjugate_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return inner_product(left, right)
+
+
+@composite(aten.addmv.default)
+def biased_matrix_vector(bias: torch.Tensor, matrix: torch.Tensor, vector: torch.Tensor, **scales: Any) -> torch.Tensor:
+    require(bias.ndim <= 1 and vector.ndim == 1)
+    return torch.addmm(bias.reshape(-1, 1), matrix, vector[:, None], **scales).view(matrix.shape[0])
+
+
+@composite(aten.addbmm.default)
+def summed_products(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **scales: Any) -> torch.Tensor:
+    require(left.ndim == right.ndim == 3 and len(left) == len(right) and left.dtype.itemsize > 2)
+    return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **scales)
+
+
+@composite(aten.linalg_cross.default)
+def cross(a: torch.Tensor, b: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
+    require(a.ndim == b.ndim and a.dtype == b.dtype and a.dtype in FLOATS[:2] and a.size(dim) == b.size(dim) == 3)
+    return (a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)).contiguous()

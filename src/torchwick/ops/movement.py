@@ -126,7 +126,8 @@ def stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
 class Pad:
     @staticmethod
     def rule(call: Call, x: TensorType, pad: Sequence[Size], value: Number = 0) -> TensorType:
-        require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and any(amount > 0 for amount in pad))
+        require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim)
+        require(any(amount > 0 for amount in pad) or (x.is_contiguous and not x.looks_channels_last))
         Call(aten.full_like.default, (x, value), {}).probe()
         shape = list(x.shape)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):

@@ -21,9 +21,8 @@ def _contiguous_as(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 
 
 def _below_peak(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    require(x.numel())
     wide = widened(x)
-    peak = wide.amax(dim, True)
+    peak = wide.amax(dim, True) if x.numel() else wide.sum(dim, True)
     return wide - peak, peak
 
 
@@ -116,3 +115,9 @@ def batch_norm(
     last = not type.is_contiguous and (type.looks_channels_last or type.is_dense_channels_last)
     format = (torch.channels_last if x.ndim == 4 else torch.channels_last_3d) if last else torch.contiguous_format
     return result.to(x.dtype, memory_format=format, copy=True), x.new_empty(0), x.new_empty(0)
+
+
+@composite(aten._softmax_backward_data.default)
+def softmax_backward(grad: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    require(grad.shape == result.shape and grad.dtype == result.dtype == dtype)
+    return _contiguous_as(result, (grad - (widened(grad) * result).sum(dim, True)) * result)

@@ -81,7 +81,7 @@ def move(x: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 @OwnOp
 def custom_function(cls: Any, result: Any, *args: Any) -> Any:
-    """A `torch.autograd.Function`. Where its forward is in the graph too, that `result` serves unless gradients flow."""
+    """A `torch.autograd.Function`. If its forward is in the graph too, that `result` serves unless gradients flow."""
     return cls.apply(*args) if result is None or needs_autograd(args) else result
 
 

@@ -32,7 +32,7 @@ from torchwick.ops.table import (
 )
 
 _NUMBER = TensorType.dense(torch.float64, ())
-_WIDE_DTYPES = DTYPES - {torch.bfloat16, torch.float16}  # for formulas whose steps eager rounds one by one
+WIDE_DTYPES = DTYPES - {torch.bfloat16, torch.float16}  # for formulas whose steps eager rounds one by one
 
 
 def pointwise(
@@ -115,6 +115,11 @@ def sub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
     return a - (b if alpha == 1 else b * alpha)
 
 
+@composite(aten.rsub.Tensor)
+def subtract_from(a: torch.Tensor, b: torch.Tensor, *, alpha: Number = 1) -> torch.Tensor:
+    return torch.sub(b, a, alpha=alpha)
+
+
 @pointwise(aten.rsub.Scalar)
 def rsub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
     return sub(b, a, alpha)
@@ -161,7 +166,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 
 
 @pointwise(*_variants("div"), unrounded_numbers=True)
-@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=_WIDE_DTYPES, precondition=_divisor_is_nonzero)
+@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=WIDE_DTYPES, precondition=_divisor_is_nonzero)
 def div(a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode == "floor":
         return floor_divide(a, b)
@@ -331,64 +336,3 @@ def nan_to_num(
     result = torch.where(x != x, 0.0 if nan is None else nan, x)
     result = torch.where(x == math.inf, limits.max if high is None else high, result)
     return shaped_like(x, torch.where(x == -math.inf, limits.min if low is None else low, result))
-
-
-# Activations
-
-
-@pointwise(aten.relu.default)
-def relu(x: Scalar) -> Scalar:
-    return where(x < 0, 0, x)
-
-
-@pointwise(aten.sigmoid.default)
-def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (1 + vmath.exp(-x))
-
-
-@pointwise(aten.silu.default)
-def silu(x: Scalar) -> Scalar:
-    return x / (1 + vmath.exp(-x))
-
-
-@pointwise(aten.gelu.default)
-def gelu(x: Scalar, *, approximate: str = "none") -> Scalar:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + vmath.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + vmath.erf(x * math.sqrt(0.5)))
-
-
-@pointwise(aten.softplus.default)
-def softplus(x: Scalar, beta: Number = 1, threshold: Number = 20) -> Scalar:
-    return where(x * beta > threshold, x, vmath.log1p(vmath.exp(x * beta)) / beta)
-
-
-@pointwise(aten.mish.default)
-def mish(x: Scalar) -> Scalar:
-    return x * vmath.tanh(vmath.log1p(vmath.exp(x)))
-
-
-@pointwise(aten.leaky_relu.default)
-def leaky_relu(x: Scalar, slope: Number = 0.01) -> Scalar:
-    return where(x > 0, x, x * slope)
-
-
-@pointwise(aten.elu.default)
-def elu(x: Scalar, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Scalar:
-    return where(x < 0, call("expm1", x * input_scale) * (alpha * scale), x * scale)
-
-
-@pointwise(aten.hardsigmoid.default)
-def hardsigmoid(x: Scalar) -> Scalar:
-    return vmath.clamp(x + 3, 0, 6) / 6
-
-
-@pointwise(aten.hardswish.default)
-def hardswish(x: Scalar) -> Scalar:
-    return x * vmath.clamp(x + 3, 0, 6) / 6
-
-
-@composite(aten.hardtanh.default)
-def hardtanh(x: torch.Tensor, low: Number = -1, high: Number = 1) -> torch.Tensor:
-    require(x.dtype in FLOATS and low <= high)
-    return shaped_like(x, x.clamp(low, high))

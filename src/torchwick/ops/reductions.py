@@ -142,11 +142,42 @@ _spread(aten.std_mean.correction, root=True, with_mean=True)
 def vector_norm(
     x: torch.Tensor, order: Number = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    require(dtype in (None, x.dtype) and order in (1, 2, math.inf) and x.numel())
+    require(dtype in (None, x.dtype) and x.numel() and not isinstance(order, complex))
     size = widened(x).abs()
-    if order == math.inf or _count(x, dims) == 1:
-        return size.amax(dims or [], keepdim).to(x.dtype)
-    return (size.sum(dims, keepdim) if order == 1 else (size * size).sum(dims, keepdim).sqrt()).to(x.dtype)
+    if order == 0:
+        return (size != 0).sum(dims, keepdim).to(x.dtype)
+    if abs(order) == math.inf or _count(x, dims) == 1:
+        return (torch.amax if order > 0 else torch.amin)(size, dims or [], keepdim).to(x.dtype)
+    return (size.sum(dims, keepdim) if order == 1 else size.pow(order).sum(dims, keepdim).pow(1 / order)).to(x.dtype)
+
+
+@composite(aten.norm.ScalarOpt_dim)
+def norm(x: torch.Tensor, order: Number | None, dims: list[int], keepdim: bool = False) -> torch.Tensor:
+    return vector_norm(x, 2 if order is None else order, dims, keepdim)
+
+
+@composite(aten.dist.default)
+def distance(a: torch.Tensor, b: torch.Tensor, order: Number = 2) -> torch.Tensor:
+    return vector_norm(a - b, order)
+
+
+@composite(aten.aminmax.default)
+def extremes(x: torch.Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    dims = [] if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+@composite(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def count_nonzero(x: torch.Tensor, dims: Dims = None) -> torch.Tensor:
+    return (x != 0).sum(dims)
+
+
+@composite(aten.nansum.default)
+def nansum(
+    x: torch.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    require(x.dtype in FLOATS)
+    return torch.where(x != x, 0, x).sum(dims, keepdim, dtype=dtype)
 
 
 @composite(aten.logsumexp.default)

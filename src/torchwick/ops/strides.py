@@ -46,7 +46,7 @@ def like(type: TensorType, dtype: torch.dtype | None = None, format: torch.memor
 def elementwise(dtype: torch.dtype, operands: Sequence[TensorType]) -> TensorType:
     """The type of an element-wise result, which follows the memory order of the operands, the first one foremost."""
     shape = broadcast_shapes([operand.shape for operand in operands])
-    if all(operand.shape == shape for operand in operands):
+    if all(operand.ndim == len(shape) and operand.shape == shape for operand in operands):
         if all(operand.is_contiguous for operand in operands):
             return TensorType.dense(dtype, shape)
         if len(shape) == 4 and all(operand.is_laid_out(channels_last(4)) for operand in operands):

@@ -12,6 +12,7 @@ from torchwick.dispatch.functionalizing import Functionalizing
 from torchwick.dispatch.tracing import Tracing
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ops.table import aten
 from torchwick.passes.redundancy import merge_duplicates, remove_unused
 
 
@@ -33,6 +34,11 @@ def _retrace(graph: Graph) -> Graph:
         result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, (node.args, node.kwargs)))
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
     node = None
-    outputs = map_leaves(Value, lambda value: functionalizing.result(fakes[value]), graph.outputs)
+    outputs: list[Value] = []
+    for value in graph.outputs:
+        result = functionalizing.result(fakes[value])
+        if tracing.value_of(result) in (*outputs, *tracing.graph.inputs) and value not in graph.inputs:
+            result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
+        outputs.append(tracing.value_of(result))
     functionalizing.write_back()
     return tracing.finish(outputs)

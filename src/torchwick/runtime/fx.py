@@ -13,6 +13,7 @@ from torch import fx
 
 from torchwick.dispatch import schema
 from torchwick.dispatch.subgraphs import Staged
+from torchwick.frontend.values import MISSING
 from torchwick.ir import symbolic
 from torchwick.ir.graph import Graph, Node, Value, map_leaves
 from torchwick.ir.structure import flatten
@@ -36,7 +37,7 @@ def to_fx(
     sources = [*graph.constants, *graph.inputs]
     for position, contents in zip(written, outputs[len(results.places) :]):
         converter.call(own.write_back, converter.operand(sources[position]), contents)
-    nested = results.join(outputs)
+    nested = MISSING if any(results.structure.objects) else results.join(outputs)
     if not _is_literal(nested):
         nested = converter.call(_named("rebuild_results", lambda *parts: results.join(parts)), *outputs)
     return converter.finish(nested)

@@ -59,7 +59,7 @@ def _make_graph(fn: Any, mode: str, table: dict[Any, Any], /, *args: Any, **kwar
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         if mode == "real":
             require_typed(tensor)
-            return aten.alias(tensor) if tracing.has_seen(tensor) else tensor  # type: ignore[no-any-return]
+            return aten.alias(tensor) if tracing.has_seen(tensor) else tensor
         require_strided(tensor)
         type = type_of(tensor)._replace(offset=0)
         if mode == "symbolic" and not isinstance(tensor, torch.nn.Parameter):

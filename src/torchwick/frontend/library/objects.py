@@ -52,7 +52,7 @@ def allocate(vm: Interpreter, base: Any, cls: type, /, *args: Any, **kwargs: Any
         return natively(base.__new__, cls, *args, **kwargs) if type(args[0]) is not base else MISSING
     if base in (operator.itemgetter, operator.attrgetter):
         return base(*by_value(vm, args))
-    if base in (staticmethod, classmethod, types.MethodType, types.MappingProxyType) and cls is base:
+    if base in (types.MethodType, types.MappingProxyType) and cls is base:
         # These would look inside an older object, or let the program do so.
         is_safe = base is types.MethodType or not vm.heap.older(args[0])
         return natively(base, *args) if is_safe else MISSING
@@ -62,6 +62,11 @@ def allocate(vm: Interpreter, base: Any, cls: type, /, *args: Any, **kwargs: Any
 @handles(object.__init__, object.__init_subclass__)
 def do_nothing(vm: Interpreter, /, *args: Any, **kwargs: Any) -> None:
     return None
+
+
+@handles_each(staticmethod, classmethod, property)
+def make_descriptor(kind: type, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+    return MISSING if any(map(vm.heap.older, (*args, *kwargs.values()))) else natively(kind, *args, **kwargs)
 
 
 @handles(types.SimpleNamespace.__init__)

@@ -1,0 +1,49 @@
+"""The examples in the docs and in `examples/` do what they say."""
+
+import doctest
+import pathlib
+import runpy
+
+import pytest
+import transformers
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def printed_by(example, capsys):
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["docs/capture.md"])
+def test_page(page):
+    text = (ROOT / page).read_text().replace("```", "")
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    results = doctest.DocTestRunner(optionflags=flags).run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
+    assert results.attempted and not results.failed
+
+
+def test_the_cost_estimate(capsys):
+    numbers = [float(line.split()[-2]) for line in printed_by("estimate_cost.py", capsys).splitlines()]
+    billions, teraflops, gibibytes = numbers
+    tokens = 8 * 2048
+    assert billions == 4.83
+    assert 1 < teraflops * 1e12 / (6 * billions * 1e9 * tokens) < 1.15  # the rule of thumb, plus attention
+    activations = 24 * tokens * (16384 + 8 * 4096) * 4  # what each layer saves for backward
+    assert 0.9 < gibibytes * 2**30 / (4 * billions * 1e9 + activations) < 1.15
+
+
+def test_the_rewrite(capsys):
+    rewrote, difference = printed_by("rewrite_graph.py", capsys).splitlines()
+    assert rewrote == "rewrote 2 nodes"
+    assert 0 < float(difference.split()[2].rstrip(",")) < 1e-3 and difference.endswith("in 3 kernels")
+
+
+def test_the_demo_without_a_network(capsys, monkeypatch):
+    def unreachable(name):
+        raise OSError("no network")
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", unreachable)
+    lines = printed_by("demo.py", capsys).splitlines()
+    assert "random weights" in lines[0]
+    assert float(lines[-1].removeprefix("Largest difference")) < 1e-4

@@ -21,6 +21,7 @@ CAPTURES = {
     "symbolic": lambda function, args: make_graph(function, mode="symbolic")(*args),
     "fx": lambda function, args: make_graph(function, mode="symbolic")(*args).to_fx(),
     "recaptured": lambda function, args: make_graph(make_graph(function, mode="symbolic")(*args), mode="fake")(*args),
+    "compiled fx": lambda function, args: compiled(make_graph(function, mode="fake")(*args).to_fx(), args),
     "trace": torchwick.trace,
     "compile": compiled,
     "compile-eager": lambda function, args: compiled(function, args, backend="eager"),

@@ -120,7 +120,7 @@ def _capture_cond(active: Any, pred: Any, true_fn: Function, false_fn: Function,
 
 
 def _invoke_cond(branches: Sequence[Runner], args: Args) -> Any:
-    return cond_operator(args[0], *branches, args[1:])
+    return cond(args[0], branches[0], branches[1], args[1:])
 
 
 def _cond_backward(staged: Staged, pull: Pull, args: Args, grads: Args) -> Any:
@@ -177,9 +177,7 @@ def _capture_while(active: Any, cond_fn: Function, body_fn: Function, carried: t
 
 def _invoke_while(count: int, parts: Sequence[Runner], args: Args) -> Any:
     (test, body), rest = parts, args[count:]
-    return while_operator(
-        lambda *carried: test(*carried, *rest)[0], lambda *carried: body(*carried, *rest), args[:count]
-    )
+    return while_loop(lambda *carried: test(*carried, *rest)[0], lambda *carried: body(*carried, *rest), args[:count])
 
 
 while_operator = _operator("torchwick.while_loop", _run_while, _capture_while)
@@ -222,7 +220,7 @@ def _invoke_scan(count: int, parameters: int, parts: Sequence[Runner], args: Arg
         results = parts[0](*carry, *x, *args[parameters:])
         return results[:count], results[count:]
 
-    carry, ys = scan_operator(step, args[:count], args[count:parameters])
+    carry, ys = scan(step, args[:count], args[count:parameters])
     return (*carry, *ys)
 
 

@@ -125,10 +125,9 @@ def _run_unobserved(call: Call, integer_fill: int) -> Any:
 def _require_fresh(op: Any, result: Any, given: list[torch.Tensor], written: list[torch.Tensor]) -> None:
     storages = [tensor.untyped_storage() for tensor in given]
     for tensor in leaves(torch.Tensor, result):
-        if tensor.layout == torch.strided and not any(tensor is target for target in written):
-            if any(tensor.untyped_storage() is storage for storage in storages):
-                raise Unsupported(f"`{op}` returns shared memory, though its schema says otherwise")
-            storages.append(tensor.untyped_storage())
+        is_new = tensor.layout == torch.strided and not any(tensor is target for target in written)
+        if is_new and any(tensor.untyped_storage() is storage for storage in storages):
+            raise Unsupported(f"`{op}` returns shared memory, though its schema says otherwise")
 
 
 def _run_on_meta(call: Call) -> Any:

@@ -97,7 +97,7 @@ class _Converter:
                     self._symbols[repr(number)] = fx.Proxy(self.call(reader, node, dim))
 
     def _attribute(self, name: str, member: Any) -> fx.Node:
-        name = f"{name.replace('.', '_')}_{len(self._graph.nodes)}"
+        name = f"{'_' if name[0].isdigit() else ''}{name.replace('.', '_')}_{len(self._graph.nodes)}"
         if isinstance(member, torch.Tensor) and not isinstance(member, torch.nn.Parameter):
             self._root.register_buffer(name, member)
         else:

@@ -11,7 +11,7 @@ import torch
 
 from torchwick.dispatch.replay import replay_traced
 from torchwick.dispatch.replay_writer import REMEDY
-from torchwick.errors import GuardFailed, Unsupported, describe
+from torchwick.errors import Error, GuardFailed, Unsupported, describe
 from torchwick.frontend import tensors
 from torchwick.frontend.library.registry import handles
 from torchwick.ir import graph as ir
@@ -101,6 +101,11 @@ class Graph:
 
     def __deepcopy__(self, memo: Any) -> Graph:
         return self
+
+    def __reduce__(self) -> Any:
+        raise Error(
+            "a Graph or a Program cannot be pickled\n  Save its state_dict() and capture it again, or use .to_fx()."
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._replay, self._constants, args, kwargs)

@@ -7,11 +7,13 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.hooks import is_compiling
 from torchwick.dispatch.operator import Operator
 from torchwick.errors import BranchMismatch, DataDependent, Error, GraphBreak, GuardFailed, LoadError, TraceWarning
+from torchwick.frontend.markers import disable, graph_break
 from torchwick.runtime.api import compile, reset, stats
 from torchwick.runtime.decompositions import decompositions, register_decomposition
 from torchwick.runtime.graph import Graph
 from torchwick.runtime.program import Program
 from torchwick.runtime.recording import make_graph, trace
+from torchwick.runtime.stance import set_stance
 
 __all__ = [
     "BranchMismatch",
@@ -30,11 +32,14 @@ __all__ = [
     "compile",
     "cond",
     "decompositions",
+    "disable",
+    "graph_break",
     "is_compiling",
     "make_graph",
     "register_decomposition",
     "reset",
     "scan",
+    "set_stance",
     "stats",
     "trace",
     "while_loop",

@@ -99,8 +99,8 @@ class Unsupported(BaseException):
 
     def without_frames(self) -> Unsupported:
         """A copy that is safe to keep: a traceback would keep a whole capture alive."""
-        copy = Unsupported(self.cause, self.remedy)
-        copy.location = self.location
+        copy = type(self).__new__(type(self), self.cause)
+        vars(copy).update(vars(self))
         return copy
 
     def for_user(self) -> Error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -171,6 +172,11 @@ KERNEL_SWITCHES: tuple[Callable[[], Any], ...] = (
 )
 OPERATOR_RESOLVERS = tuple(cls.__getattr__ for cls in (torch._ops._Ops, torch._ops._OpNamespace, OpOverloadPacket))
 PURE_FUNCTIONS: tuple[Any, ...] = (_C._infer_size, _C._log_api_usage_once)
+
+_FOLDER = os.path.dirname(torch.__file__)
+BREAK_MARKER = os.path.join(_FOLDER, "_dynamo", "decorators.py"), "graph_break"
+DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableContext.__call__.<locals>._fn"
+INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 
 MODULE_CALL: Any = _module.Module._wrapped_call_impl
 MODULE_CALL_BODY: tuple[str, Any] = ("_call_impl", _module.Module._call_impl)

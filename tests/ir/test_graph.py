@@ -3,6 +3,8 @@ import torch
 
 import torchwick
 from torchwick.frontend.capture import capture
+from torchwick.frontend.interpreter import Plan
+from torchwick.frontend.resuming import Call
 from torchwick.ir.checker import check_graph
 from torchwick.ir.printer import format_graph
 from torchwick.passes.lowering import lower
@@ -14,7 +16,7 @@ def shifted(x, y):
 
 
 def captured():
-    return capture(shifted, (torch.ones(2, 3), torch.ones(3)), {}).graph
+    return capture(Call((torch.ones(2, 3), torch.ones(3)), {}, shifted), Plan(), may_break=False).graph
 
 
 def without_comments(graph):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory, original, require_typed
 from torchwick.dispatch.schema import behaviour
-from torchwick.errors import Location, Unsupported, calling_location
+from torchwick.errors import Location, NeedsData, Unsupported, calling_location
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Scope, Symbolic
 from torchwick.ir.symint import type_of
@@ -31,12 +32,20 @@ class Tracing:
         self.lifted: list[torch.Tensor] = []
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._computed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.inner_symbols: set[Symbolic] = set()  # of subgraphs, whose examples mean nothing
         self._input_symbols: set[Symbolic] = set()
 
     def add_input(self, type: TensorType, name: str, requires_grad: bool = False) -> FakeTensor:
         fake = FakeTensor.of_type(type, Memory(belongs_to_caller=True), requires_grad)
         self.declare_input(fake, name)
         return fake
+
+    def add_symbol(self, example: Any, low: float = -math.inf) -> Any:
+        """A number that the graph is given after its inputs."""
+        symbol = self.scope.symbol(example, low)
+        self.graph.outer_symbols.append(symbol)
+        self._input_symbols.add(symbol)
+        return symbol
 
     def declare_input(self, tensor: torch.Tensor, name: str) -> None:
         value = self._define(tensor, name)
@@ -69,6 +78,8 @@ class Tracing:
         self.graph.nodes.append(Node(op, operands[0], operands[1], results, torch.is_grad_enabled(), self.locate()))
 
     def _add_guard(self, condition: Symbolic) -> None:
+        if not self.inner_symbols.isdisjoint(condition.symbols):
+            raise NeedsData("a number that a branch or a loop computes")
         if condition.symbols <= self._input_symbols:
             self.graph.guards[condition] = self.locate()
         else:

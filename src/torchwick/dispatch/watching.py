@@ -17,7 +17,7 @@ from torchwick.dispatch.dispatcher import PRIVATE_READERS, Dispatcher
 from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, require_no_sparse_fakes
 from torchwick.errors import NeedsData, Unsupported
 from torchwick.ir.graph import leaves, map_leaves
-from torchwick.ir.symint import HashableSize
+from torchwick.ir.symint import for_torch, from_torch
 from torchwick.ops import own
 from torchwick.ops.table import aten
 
@@ -54,7 +54,7 @@ class Watching(TorchFunctionMode):
                 if device := kwargs.get("device") or torch_private.default_device_for(function):
                     kwargs["device"] = _for_cpp(device)
             case = _CASES.get(function)
-            return case(self, function, *args, **kwargs) if case else _static_if_need_be(function, args, kwargs)
+            return case(self, function, *args, **kwargs) if case else static_if_need_be(function, args, kwargs)
         except Unsupported as reason:
             raise reason.for_user() from None
 
@@ -122,7 +122,7 @@ class Watching(TorchFunctionMode):
     @_handles(_FIELDS["shape"].__get__, Tensor.size)
     def _read_sizes(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         def hashable(size: Any) -> Any:
-            return size if type(size) is int else HashableSize(size)
+            return size if type(size) is int else for_torch(from_torch(size))
 
         sizes = function(*args, **kwargs)
         return torch.Size([*map(hashable, sizes)]) if isinstance(sizes, torch.Size) else hashable(sizes)
@@ -190,11 +190,13 @@ class Watching(TorchFunctionMode):
             function(tensor, gradient)
 
 
-def _static_if_need_be(function: Any, args: Any, kwargs: Any) -> Any:
+def static_if_need_be(function: Any, args: Any, kwargs: Any) -> Any:
     """Some of PyTorch's C++ refuses symbolic sizes. It gets a second try with them fixed, and so guarded."""
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
+        if "its data is not allocated yet" in str(error):  # C++ went straight for the memory
+            raise NeedsData(function.__name__) from None
         if not any(words in str(error) for words in ("with symbolic sizes", "only concrete integers")):
             raise
     for fake in leaves(FakeTensor, (args, kwargs)):

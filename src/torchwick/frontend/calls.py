@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes
+from torchwick.frontend import attributes, markers
 from torchwick.frontend.decoder import decode
 from torchwick.frontend.frames import Frame, bind_arguments
 from torchwick.frontend.library import HANDLERS, call_native
-from torchwick.frontend.values import MISSING, NATIVE_METHOD_TYPES, Raised, name_of
+from torchwick.frontend.values import MISSING, NATIVE_METHOD_TYPES, Raised, TailCall, name_of
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -18,26 +19,34 @@ if TYPE_CHECKING:
 _FUNCTION_FIELDS = vars(types.FunctionType)
 
 
-def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool = False) -> Any:
     while type(function) is types.MethodType:
         function, args = function.__func__, (function.__self__, *args)
     if handler := HANDLERS.get(id(function)):
         vm.heap.pin(function)
         result = handler.run(vm, *args, **kwargs)
+        if type(result) is TailCall:
+            return call(vm, *result, resumable)
         if result is not MISSING:
             return result
     kind = type(function)
     if kind is types.FunctionType:
-        return call_python(vm, function, args, kwargs)
+        return call_python(vm, function, args, kwargs, resumable)
     if kind is types.BuiltinFunctionType or kind in NATIVE_METHOD_TYPES:
         return call_native(vm, function, args, kwargs)
     method = attributes.special_method(vm, function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{vm.classes.type_of(function).__name__}' object is not callable"))
-    return call(vm, method, args, kwargs)
+    return call(vm, method, args, kwargs, resumable)
 
 
-def call_python(vm: Interpreter, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_python(
+    vm: Interpreter,
+    function: types.FunctionType,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    resumable: bool = False,
+) -> Any:
     """A function is guarded by its parts, not its identity, so a closure made anew for each call compiles once."""
 
     def part(name: str) -> Any:
@@ -54,8 +63,11 @@ def call_python(vm: Interpreter, function: types.FunctionType, args: tuple[Any, 
     code, namespace = part("__code__"), part("__globals__")
     if type(namespace) is not dict:
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
+    if role := markers.role_of(code):
+        return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
     variables = bind_arguments(code, args, kwargs, default)
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))
     builtins = vm.heap.constant(function.__builtins__)  # type: ignore[attr-defined]
-    return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables))
+    resumable &= not code.co_flags & inspect.CO_GENERATOR
+    return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables, is_resumable=resumable))

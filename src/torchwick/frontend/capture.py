@@ -1,64 +1,91 @@
-"""The front end's entry point: interprets one call, and returns the pieces that stand for it."""
+"""The front end's entry point: interprets a call up to its end or its first break, and returns what stands for that."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torchwick.dispatch.aliasing import owners, written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
-from torchwick.frontend.guards import ARGS, KWARGS, Check, Source
-from torchwick.frontend.heap import Heap
-from torchwick.frontend.interpreter import Interpreter
+from torchwick.frontend.frames import Suspension
+from torchwick.frontend.guards import Check, Source
+from torchwick.frontend.interpreter import Interpreter, Plan, Stopped
 from torchwick.frontend.rebuilding import Finish, Rebuilder
-from torchwick.frontend.values import Raised
+from torchwick.frontend.resuming import Call, Resumption
+from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
-from torchwick.ir.graph import Graph
-from torchwick.pysource import positional_names
+from torchwick.ir.graph import Graph, Value, leaves
+from torchwick.ir.symbolic import Symbolic
+
+Start = Call | Resumption
 
 
 @dataclass
 class Captured:
-    """A call in three parts: check and fetch, compute, and write back."""
+    """A piece of a call in three parts: check and fetch, compute, and write back."""
 
-    check: Check  # gives the graph's inputs, and the older objects for `finish`
+    make_check: Callable[
+        [], Check
+    ]  # once the back end has added its guards; gives the graph's arguments, and `finish`'s
     graph: Graph
-    finish: Finish
+    finish: Finish  # returns the call's result, or a `Suspension`
     needs_autograd: bool
     autocast: bool
+    speculates: bool  # the graph assumes things about values, so another variant may do when it fails
+    catches: bool  # the program may be counting on an op to fail
+    broken_by: Unsupported | None = None
 
 
 @dataclass
 class GivenUp:
     check: Check  # passes for the calls that would get as far
     reason: Unsupported
+    exits: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclass
-class Raises:
+class Raises(GivenUp):
     """The program ends in an exception. Eager will raise it, in its own words and after the right effects."""
 
-    check: Check
-    reason: Unsupported  # for the case that eager does not
+
+def capture(start: Start, plan: Plan, *, may_break: bool, trusts_errors: bool = True) -> Captured | GivenUp:
+    """Changes nothing that existed before.
+
+    Interpreting is repeatable. So no instruction is ever undone: to break, a second attempt stops just before it.
+    """
+    try:
+        outcome = _attempt(start, plan)
+        if isinstance(outcome, GivenUp) and isinstance(outcome.reason, NeedsText):
+            outcome = _attempt(start, plan := dataclasses.replace(plan, defers_text=False))
+        if isinstance(outcome, Captured) or not may_break or (isinstance(outcome, Raises) and trusts_errors):
+            return outcome
+        for time in [] if isinstance(outcome.reason, Uncapturable) else outcome.exits:
+            if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
+                piece.broken_by = outcome.reason.without_frames()
+                return piece
+        return outcome
+    finally:
+        plan.history.end_capture()
 
 
-def capture(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured | GivenUp | Raises:
-    """Changes nothing that existed before."""
-    vm = Interpreter()
+def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
+    vm = Interpreter(plan)
     try:
         with vm.modes.borrowed():
-            args, kwargs = _adopt_arguments(vm.heap, args, kwargs, positional_names(function, len(args)))
-            result = vm.call(
-                vm.heap.adopt(function, Source(vm.heap.guards.constant(function), "self")), *args, **kwargs
-            )
+            try:
+                result = start.interpret(vm)
+            except Stopped as stopped:
+                result = Suspension(stopped.frames, stopped.handling)
         return _finish(vm, result)
     except Unsupported as unsupported:
-        return GivenUp(vm.heap.guards.build(), unsupported)
+        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [])
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None
-        return Raises(vm.heap.guards.build(), vm.tensor_error or reason)
+        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [])
 
 
 def _text_of(error: BaseException) -> str:
@@ -66,30 +93,46 @@ def _text_of(error: BaseException) -> str:
     return "".join(f": {part}" for part in error.args if type(part) is str)
 
 
-def _adopt_arguments(heap: Heap, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> Any:
-    heap.guards.require(f"len({ARGS}) == {len(args)}")
-    heap.guards.require(f"tuple({KWARGS}) == {heap.guards.constant(tuple(kwargs))}" if kwargs else f"not {KWARGS}")
-    placed = [heap.adopt(value, Source(f"{ARGS}[{place}]", names[place])) for place, value in enumerate(args)]
-    return placed, {name: heap.adopt(value, Source(f"{KWARGS}[{name!r}]", name)) for name, value in kwargs.items()}
+def _check(vm: Interpreter, *fetched: list[Source]) -> Check:
+    for guard in vm.tracing.graph.guards:
+        vm.heap.guards.require(guard.text)
+    vm.tracing.scope.on_guard = lambda condition: None
+    return vm.heap.guards.build(*fetched)
 
 
 def _finish(vm: Interpreter, result: Any) -> Captured:
     if vm.tensor_error:
         raise vm.tensor_error
-    if vm.context:
-        raise Unsupported("the program leaves a context variable set")
-    rebuilder = Rebuilder(vm.heap)
+    rebuilder = Rebuilder(vm)
     finish = rebuilder.build(result)
     for generator in vm.generators:
-        generator.drop()
-    graph = vm.tracing.finish(rebuilder.tensors)
+        if not rebuilder.keeps(generator):
+            generator.drop()
+    graph = vm.tracing.finish(rebuilder.outputs)
+    vm.tracing.scope.on_guard = lambda condition: _add_late_guard(graph, condition)
     if any(isinstance(tensor, FakeTensor) for tensor in graph.constants.values()):
         raise Unsupported("a tensor was made in a way that cannot be recorded")
     check_graph(graph)
     vm.heap.guard_aliasing()
-    needs_autograd = _needs_autograd(vm, graph, rebuilder)
-    check = vm.heap.guards.build([older.source for older in vm.heap.inputs], rebuilder.sources)
-    return Captured(check, graph, finish, needs_autograd, vm.modes.autocast)
+    arguments = [
+        *(older.source for older in vm.heap.inputs),
+        *(Source(symbol.text, "") for symbol in graph.outer_symbols),
+    ]
+    return Captured(
+        lambda: _check(vm, arguments, rebuilder.sources),
+        graph,
+        finish,
+        _needs_autograd(vm, graph, rebuilder),
+        vm.modes.autocast,
+        speculates=bool(vm.peeking.count),
+        catches=vm.catches,
+    )
+
+
+def _add_late_guard(graph: Graph, condition: Symbolic) -> None:
+    if not condition.symbols <= set(graph.outer_symbols):
+        raise Unsupported(f"native code would need to know that {condition}")
+    graph.guards[condition] = None
 
 
 def _needs_autograd(vm: Interpreter, graph: Graph, rebuilder: Rebuilder) -> bool:
@@ -98,5 +141,5 @@ def _needs_autograd(vm: Interpreter, graph: Graph, rebuilder: Rebuilder) -> bool
     if any(fakes[value].grad_fn is not None for value in written_inputs(graph)):
         raise Unsupported("an argument is changed in place by an op that needs gradients", "Change a clone of it.")
     owner = owners(graph)
-    views = [fakes[owner[value]] for value in graph.outputs if owner[value] in fakes]
-    return any(tensor.requires_grad for tensor in (*rebuilder.tensors, *views))
+    views = [fakes[owner[value]] for value in leaves(Value, graph.outputs) if owner[value] in fakes]
+    return any(tensor.requires_grad for tensor in (*leaves(FakeTensor, rebuilder.outputs), *views))

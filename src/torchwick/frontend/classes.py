@@ -9,10 +9,11 @@ import torch
 
 from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor
 from torchwick.errors import Unsupported
+from torchwick.frontend import numbers
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Effect, Heap
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import MISSING, Super, is_frozen_class, natively
+from torchwick.frontend.values import MISSING, Later, NeedsText, Super, is_frozen_class, natively
 
 _MRO, _NAMESPACE = vars(type)["__mro__"], vars(type)["__dict__"]
 
@@ -27,6 +28,10 @@ class Classes:
     def type_of(self, value: object) -> type:
         """The class that the value would have in eager."""
         kind = type(value)
+        if kind is Later:
+            raise NeedsText("the program works with a string that shows a tensor's values", "Only print or log it.")
+        if numbers.is_varying(value):
+            return numbers.kind_of(value)
         if kind is DisguisedTensor:
             raise Unsupported("the program uses a sparse tensor, or one on a device that this machine lacks")
         if kind is FakeTensor:

@@ -24,6 +24,8 @@ class Frame:
     position: int = 0  # of the next instruction
     caller: Frame | None = None
     finished: bool = False
+    is_resumable: bool = False  # what it returns goes straight onto its caller's stack, and so on up to the first frame
+    started_at: int | None = None  # the interpreter's clock when its present instruction began
     namespace: dict[str, Any] = field(default_factory=dict)  # of a class statement
 
     def pop(self, count: int) -> list[Any]:
@@ -32,9 +34,30 @@ class Frame:
         del self.stack[start:]
         return values
 
+    def implicit_super_arguments(self, contents: Callable[[Any], Any]) -> tuple[Any, ...]:
+        """What `super()` means here. `contents` reads a cell."""
+        if not self.code.co_argcount or "__class__" not in self.code.co_freevars:
+            raise Raised(RuntimeError("super(): __class__ cell not found"))
+        first = self.code.co_varnames[0]
+        instance = contents(self.locals[first]) if first in self.code.co_cellvars else self.locals[first]
+        return contents(self.locals["__class__"]), instance
+
     @property
     def location(self) -> Location:
         return Location(self.code.co_filename, line_at(self.code, self.program.offsets[self.position - 1]))
+
+
+@dataclass(eq=False)
+class Suspension:
+    """A call that has been stopped at a break. The frames hold real values, and the last is the innermost."""
+
+    frames: list[Frame]
+    handling: BaseException | None
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Equal for suspensions from which the same code goes on."""
+        return tuple((id(frame.code), frame.position, id(frame.globals), *frame.locals) for frame in self.frames)
 
 
 def bind_arguments(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from typing import TYPE_CHECKING, Any
 
-from torchwick.errors import Unsupported
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.values import Raised
 
 if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
+    from torchwick.frontend.machine import Machine
 
+_LEFT_OPEN = "a generator is left suspended inside a `try` or `with`"
 _FINDS_A_HANDLER = (
     *("begin_handler", "load_global", "build_tuple", "match_exception", "jump_if_false"),
     *("copy", "end_handler", "forbid_stop_iteration", "rethrow"),
@@ -21,10 +22,9 @@ _FINDS_A_HANDLER = (
 class Generator:
     """It is also a real iterator, so `zip`, `tuple` and their kin can drive it."""
 
-    def __init__(self, vm: Interpreter, frame: Frame) -> None:
+    def __init__(self, vm: Machine, frame: Frame, resumptions: int = 0, handling: BaseException | None = None) -> None:
         self._vm, self.frame = vm, frame
-        self.resumptions, self._running = 0, False
-        self._handling: BaseException | None = None
+        self.resumptions, self.handling, self._running = resumptions, handling, False
 
     def __iter__(self) -> Generator:
         return self
@@ -49,9 +49,23 @@ class Generator:
         if self.frame.finished:
             raise Raised(error)
         if self._is_delegating():
-            raise Unsupported("an exception is thrown into a generator that is in a `yield from`")
+            inner = self.frame.stack[-1]
+            try:
+                if isinstance(inner, Generator | types.GeneratorType) and isinstance(error, GeneratorExit):
+                    self._vm.call(types.GeneratorType.close, inner)
+                elif isinstance(inner, Generator | types.GeneratorType):
+                    return self._vm.call(types.GeneratorType.throw, inner, error)
+            except Raised as raised:
+                error = raised.error
+                if isinstance(error, StopIteration):
+                    return self._resume_after_delegation(error.value)
         self.frame.stack.append(None)
         return self._resume(error)
+
+    def _resume_after_delegation(self, result: Any) -> Any:
+        op, self.frame.position = self.frame.program.instructions[self.frame.position - 2]
+        self.frame.stack[-1:] = [result] if op == "send_or_pop" else [None, result]
+        return self._resume(None)
 
     def close(self) -> None:
         try:
@@ -70,7 +84,7 @@ class Generator:
         if self.frame.finished or not self.resumptions:
             return
         program = self.frame.program
-        allowed = [step if step[0] in _FINDS_A_HANDLER else ("cleanup", None) for step in program.instructions]
+        allowed = [step if step[0] in _FINDS_A_HANDLER else ("forbidden", _LEFT_OPEN) for step in program.instructions]
         self.frame.program = dataclasses.replace(program, instructions=allowed)
         self.close()
 
@@ -79,7 +93,7 @@ class Generator:
             raise Raised(ValueError("generator already executing"))
         vm, outer = self._vm, self._vm.handling
         self.resumptions, self._running = self.resumptions + 1, True
-        vm.handling = self._handling or outer
+        vm.handling = self.handling or outer
         try:
             result = vm.run(self.frame, error)
         except Raised as raised:
@@ -88,7 +102,7 @@ class Generator:
                 raise Raised(as_runtime_error(raised.error)) from None
             raise
         finally:
-            self._handling = None if vm.handling is outer else vm.handling
+            self.handling = None if vm.handling is outer else vm.handling
             self._running, vm.handling = False, outer
         if self.frame.finished:
             raise Raised(StopIteration() if result is None else StopIteration(result))

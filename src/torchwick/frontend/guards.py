@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from torchwick import torch_private
 from torchwick.frontend.values import same_atom
+from torchwick.ir import symbolic
+from torchwick.ir.types import TensorType
 from torchwick.pysource import FunctionWriter, tuple_of
 
 Check = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -30,8 +34,9 @@ class Guards:
     """Checks run in the order in which the program read, so each may rely on those before it."""
 
     def __init__(self) -> None:
-        self._writer = FunctionWriter("guards")
+        self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)
         self._variables: dict[str, str] = {}
+        self._subjects: dict[str, str] = {}  # the label of each variable
         self._conditions: set[str] = set()
         self.constant = self._writer.constant
 
@@ -40,7 +45,9 @@ class Guards:
         if not source.code.isidentifier() and source.code not in self._variables:
             self._variables[source.code] = f"v{len(self._variables)}"
             self._writer.lines.append(f"{self._variables[source.code]} = {source.code}")
-        return Source(self._variables.get(source.code, source.code), source.label)
+        stored = Source(self._variables.get(source.code, source.code), source.label)
+        self._subjects.setdefault(stored.code, stored.label)
+        return stored
 
     def applied(self, function: Any, source: Source, *more: Any) -> Source:
         return Source(f"{self.constant(function)}({', '.join([source.code, *map(self.constant, more)])})", source.label)
@@ -74,11 +81,20 @@ class Guards:
             f"type({found}) is {constant(type(tensor))} and {constant(keys)}({found}) == {constant(keys(tensor))}"
         )
 
-    def type_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
+    def bind(self, symbol: symbolic.Symbolic, code: str) -> None:
+        self._writer.lines.append(f"{symbol} = {code}")
+
+    def type_of_tensor(self, source: Source, tensor: torch.Tensor, varying: TensorType | None) -> None:
         found, constant = source.code, self.constant
+        layout = f"{found}.shape == {tuple(tensor.shape)} and {found}.stride() == {tensor.stride()}"
+        if varying is not None:  # the stride of a dimension with one element then counts for nothing
+            steps = (
+                f"{found}.stride({dim}) == {step}" for dim, step in enumerate(varying.strides) if tensor.shape[dim] > 1
+            )
+            same = [f"{found}.is_contiguous()"] if tensor.is_contiguous() else steps
+            layout = " and ".join([f"{found}.shape == {varying.shape}", *same])
         self.require(
-            f"{found}.shape == {tuple(tensor.shape)} and {found}.stride() == {tensor.stride()}"
-            f" and {found}.dtype is {constant(tensor.dtype)} and {found}.requires_grad is {tensor.requires_grad}"
+            f"{layout} and {found}.dtype is {constant(tensor.dtype)} and {found}.requires_grad is {tensor.requires_grad}"
         )
         if not tensor.is_cpu:
             self.require(f"{found}.device == {constant(tensor.device)}")
@@ -90,4 +106,20 @@ class Guards:
         """The function gives a tuple of values for each group of sources, or None when a guard fails."""
         result = tuple_of(tuple_of(source.code for source in group) for group in groups)
         body = [f" {line}" for line in (*self._writer.lines, f"return {result}")]
-        return self._writer.build([ARGS, KWARGS], ["try:", *body, "except Exception:", " return"])
+        check: Any = self._writer.build([ARGS, KWARGS], ["try:", *body, "except Exception:", " return"])
+        check.explain = functools.partial(_explain, self._writer, self._subjects)
+        return cast(Check, check)
+
+
+def _explain(writer: FunctionWriter, subjects: dict[str, str], args: Any, kwargs: Any) -> str:
+    """Says which guard fails, by running them all again with each one returning its own text."""
+    lines = [f" {line} {line[8:-9]!r}" if line.startswith("if not") else f" {line}" for line in writer.lines]
+    failed = writer.build([ARGS, KWARGS], ["try:", *lines, "except Exception:", " return ''"])(args, kwargs)
+    codes = sorted((code for code in subjects if re.search(rf"(?<!\w){re.escape(code)}(?!\w)", failed or "")), key=len)
+    return (
+        f"`{subjects[codes[-1]]}` has changed"
+        if codes
+        else f"it assumes that {failed}"
+        if failed
+        else "a value has changed"
+    )

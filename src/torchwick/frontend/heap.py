@@ -17,8 +17,20 @@ import torch
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Unsupported
-from torchwick.frontend.guards import Guards, Source
-from torchwick.frontend.values import MISSING, from_parts, is_atom, is_permanent, name_of, natively, parts_of
+from torchwick.frontend import numbers
+from torchwick.frontend.guards import ARGS, KWARGS, Guards, Source
+from torchwick.frontend.values import (
+    MISSING,
+    Uncapturable,
+    from_parts,
+    is_atom,
+    is_permanent,
+    name_of,
+    natively,
+    parts_of,
+)
+from torchwick.frontend.varying import LARGEST_INT, History
+from torchwick.ir.symint import for_torch
 from torchwick.ir.types import TensorType
 
 
@@ -37,12 +49,13 @@ class Effect(NamedTuple):
 
 
 class Heap:
-    def __init__(self, tracing: Tracing) -> None:
+    def __init__(self, tracing: Tracing, history: History) -> None:
         self.guards = Guards()
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}
-        self._tracing = tracing
+        self._tracing, self._history = tracing, history
+        self._sizes: dict[Any, Any] = {}
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
         self._unaliased_types: set[type] = set()
@@ -56,7 +69,9 @@ class Heap:
     def adopt(self, value: Any, source: Source) -> Any:
         """Guards what kind of thing `source` holds, and returns what the program should see."""
         guards = self.guards
-        if is_atom(value):
+        if self._history.number_varies(source.label, value, is_argument=source.code.startswith((ARGS, KWARGS))):
+            return self._adopt_number(value, guards.stored(source))
+        if is_atom(value) and not self._has_varying_parts(value, source.label):
             guards.atom(source, value)
             return value
         if older := self.older(value):
@@ -82,16 +97,35 @@ class Heap:
         older = self._older[id(value)] = self._older[id(stand_in)] = Older(value, source, stand_in)
         return older
 
+    def _has_varying_parts(self, value: Any, label: str) -> bool:
+        parts = enumerate(value) if type(value) in (tuple, torch.Size) else ()
+        return any([self._history.number_varies(f"{label}[{place}]", part, False) for place, part in parts])  # noqa: C419
+
+    def _adopt_number(self, value: Any, source: Source) -> Any:
+        symbol = self._tracing.add_symbol(value)
+        self.guards.exact_type(source, type(value))
+        self.guards.bind(symbol, source.code)
+        self.guards.require(f"abs({symbol}) < {LARGEST_INT}" if type(value) is int else f"0 < abs({symbol}) < inf")
+        return for_torch(symbol)
+
     def _adopt_tensor(self, tensor: torch.Tensor, source: Source) -> FakeTensor:
+        def size_symbol(key: Any, example: int, reader: str) -> Any:
+            if key not in self._sizes:
+                self._sizes[key] = self._tracing.add_symbol(example, low=2)
+                self.guards.bind(self._sizes[key], f"{source.code}.{reader}")
+                self.guards.require(f"{self._sizes[key]} >= 2")
+            return self._sizes[key]
+
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             self.guards.exact_type(source, type(tensor))
-            raise Unsupported(
+            raise Uncapturable(
                 f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured"
             )
         self.guards.kind_of_tensor(source, tensor)
         require_strided(tensor)
-        self.guards.type_of_tensor(source, tensor)
-        fake = self._tracing.add_input(TensorType.of(tensor), source.label, tensor.requires_grad)
+        varying = self._history.tensor_type(source.label, tensor, size_symbol)
+        self.guards.type_of_tensor(source, tensor, varying)
+        fake = self._tracing.add_input(varying or TensorType.of(tensor), source.label, tensor.requires_grad)
         self.inputs.append(self._register(tensor, source, fake))
         return fake
 
@@ -106,7 +140,7 @@ class Heap:
             owner = self.adopt(value.__self__, attribute(source, "__self__"))
             method = getattr(type(value.__self__), value.__name__, None)
             if not is_permanent(method) or method.__get__(value.__self__) != value:  # type: ignore[union-attr]
-                raise Unsupported(f"`{name_of(value)}` is native code whose effects are unknown")
+                return value
             return types.MethodType(method, owner)  # type: ignore[arg-type]
         if kind is slice or issubclass(kind, tuple):
             parts = self.adopt_all(parts_of(value), source if kind is tuple else self.guards.applied(parts_of, source))
@@ -148,6 +182,7 @@ class Heap:
 
     def query(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls a function that only reads older state, and has the guards call it again. It needs older arguments."""
+        args = tuple(map(numbers.fixed, args))
         if not all(is_atom(arg) or self.older(arg) for arg in (*args, *kwargs.values())):
             raise Unsupported(f"`{name_of(function)}` is given an object that was made during the call")
         if any(isinstance(arg, FakeTensor) for arg in (*args, *kwargs.values())):
@@ -190,6 +225,10 @@ class Heap:
             raise Unsupported(f"the program assigns to `{field.__name__}` of an object from outside the call")
         self._fields[id(older), id(field)] = value
         self.log(older, method, *args)
+
+    def owner_of_copy(self, contents: Any) -> Any:
+        """The older container that this is the program's copy of; itself, if it is none."""
+        return next((o.stand_in for o in self._older.values() if o.shadow and o.shadow.copy is contents), contents)
 
     def log(self, written: Older, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.rely_on_identity(written)

@@ -8,9 +8,8 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, containers, imports, protocols, tensors
+from torchwick.frontend import attributes, branching, containers, imports, numbers, protocols, text
 from torchwick.frontend.decoder import NULL
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
@@ -216,7 +215,9 @@ def delete_item(vm: Interpreter, frame: Frame, _: None) -> None:
 
 @instruction
 def unary(vm: Interpreter, frame: Frame, name: str) -> None:
-    frame.stack.append(protocols.invoke(vm, frame.stack.pop(), f"__{name}__"))
+    operand = frame.stack.pop()
+    negates = name == "neg" and numbers.is_varying(operand)
+    frame.stack.append(numbers.operate("mul", operand, -1) if negates else protocols.invoke(vm, operand, f"__{name}__"))
 
 
 @instruction
@@ -264,7 +265,7 @@ def apply(vm: Interpreter, frame: Frame, builtin: Any) -> None:
 
 @instruction
 def format_value(vm: Interpreter, frame: Frame, _: None) -> None:
-    frame.stack.append(vm.call(format, *frame.pop(2)))
+    frame.stack.append(text.formatted(vm, *frame.pop(2)))
 
 
 # Building and unpacking
@@ -304,7 +305,7 @@ def build_slice(vm: Interpreter, frame: Frame, count: int) -> None:
 
 @instruction
 def build_string(vm: Interpreter, frame: Frame, count: int) -> None:
-    frame.stack.append("".join(frame.pop(count)))
+    frame.stack.append(text.joined(frame.pop(count)))
 
 
 @instruction
@@ -353,26 +354,30 @@ def jump(vm: Interpreter, frame: Frame, target: int) -> None:
     frame.position = target
 
 
-def _jump_if(wanted: bool, vm: Interpreter, frame: Frame, target: int) -> None:
-    """A test of a tensor that only validates it becomes a check in the graph."""
-    subject, program = frame.stack.pop(), frame.program
-    if type(subject) is FakeTensor and subject.numel() == 1 and not subject.memory.is_literal:
-        stays, jumps = program.only_raises_from(target), program.only_raises_from(frame.position)
-        if stays != jumps:
-            tensors.assume_truth(vm, subject, wanted == jumps)
-            subject = wanted == jumps
+def _jump_if(wanted: bool, vm: Interpreter, frame: Frame, target: int) -> bool | None:
+    subject = frame.stack.pop()
+    if branching.is_undecided(subject):
+        return branching.branch(vm, frame, subject, {wanted: target, not wanted: frame.position})
     if protocols.truth(vm, subject) == wanted:
         jump(vm, frame, target)
+    return None
 
 
 @instruction
-def jump_if_true(vm: Interpreter, frame: Frame, target: int) -> None:
-    _jump_if(True, vm, frame, target)
+def jump_if_true(vm: Interpreter, frame: Frame, target: int) -> bool | None:
+    return _jump_if(True, vm, frame, target)
 
 
 @instruction
-def jump_if_false(vm: Interpreter, frame: Frame, target: int) -> None:
-    _jump_if(False, vm, frame, target)
+def jump_if_false(vm: Interpreter, frame: Frame, target: int) -> bool | None:
+    return _jump_if(False, vm, frame, target)
+
+
+@instruction
+def arrive(vm: Interpreter, frame: Frame, _: None) -> bool:
+    """Takes the place of the instruction at which one path of a branch on a tensor ends."""
+    frame.stack.append(None)
+    return True
 
 
 @instruction
@@ -404,9 +409,10 @@ def next_or_pop(vm: Interpreter, frame: Frame, target: int) -> None:
 # Calls and generators
 
 
-def _callee(frame: Frame) -> tuple[Any, ...]:
-    """The callable, and the first argument if that has taken the place of NULL."""
-    return tuple(slot for slot in frame.pop(2) if slot is not NULL)
+def _call(vm: Interpreter, frame: Frame, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Under the arguments lie the callable, and NULL or a first argument."""
+    function, *first = (slot for slot in frame.pop(2) if slot is not NULL)
+    frame.stack.append(vm.tail_call(function, (*first, *args), kwargs))
 
 
 @instruction
@@ -414,7 +420,7 @@ def call(vm: Interpreter, frame: Frame, shape: tuple[int, tuple[str, ...]]) -> N
     count, names = shape
     kwargs = dict(zip(names, frame.pop(len(names))))
     args = frame.pop(count - len(names))
-    frame.stack.append(vm.call(*_callee(frame), *args, **kwargs))
+    _call(vm, frame, args, kwargs)
 
 
 @instruction
@@ -426,7 +432,7 @@ def call_with_names(vm: Interpreter, frame: Frame, count: int) -> None:
 def call_unpacked(vm: Interpreter, frame: Frame, _: None) -> None:
     args, kwargs = frame.pop(2)
     args, kwargs = protocols.all_items(vm, args), {} if kwargs is NULL else kwargs
-    frame.stack.append(vm.call(*_callee(frame), *args, **kwargs))
+    _call(vm, frame, args, kwargs)
 
 
 @instruction
@@ -496,9 +502,9 @@ def send_or_pop(vm: Interpreter, frame: Frame, target: int) -> None:
 
 
 @instruction
-def cleanup(vm: Interpreter, frame: Frame, _: None) -> None:
-    """Takes the place of the code that a dropped generator would run."""
-    raise Unsupported("a generator is left suspended inside a `try` or `with`", "Exhaust it or close it.")
+def forbidden(vm: Interpreter, frame: Frame, cause: str) -> None:
+    """Takes the place of code that must not be reached."""
+    raise Unsupported(cause, "")
 
 
 @instruction

@@ -1,10 +1,15 @@
-"""The interpreter's state, and its loop."""
+"""The machine that captures: its state, and what it notes as it runs."""
 
 from __future__ import annotations
 
+import os
 import sys
 import types
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy
+import torch
 
 from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.faking import Faking
@@ -12,103 +17,135 @@ from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import BranchMismatch, Location, Unsupported, is_library
 from torchwick.frontend import calls
 from torchwick.frontend.classes import Classes
+from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.instructions import INSTRUCTIONS
+from torchwick.frontend.machine import Machine
 from torchwick.frontend.modes import Modes
+from torchwick.frontend.peeking import Peeking
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import Raised
+from torchwick.frontend.values import Uncapturable
+from torchwick.frontend.varying import History
 
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
 _DEEPEST_CALLS = 300
 
+_NUMPY, _MODULES = (os.path.dirname(module.__file__) + os.sep for module in (numpy, torch.nn.modules))
 
-class Interpreter:
-    """Captures one call."""
 
-    def __init__(self) -> None:
-        self.tracing = Tracing(Faking(folds_literals=True), self.user_location)
+@dataclass(frozen=True)
+class Plan:
+    """How to go about one attempt at a capture."""
+
+    history: History = field(default_factory=History)
+    may_peek: bool = True  # values may be read from tensors, to serve as examples
+    defers_text: bool = True  # a number that varies is not put into a string until the string is needed
+    stop_at: int | None = None  # by the clock
+
+
+class Stopped(BaseException):
+    """The clock has reached the plan's stop."""
+
+    def __init__(self, frames: list[Frame], handling: BaseException | None) -> None:
+        self.frames, self.handling = frames, handling
+
+
+class Interpreter(Machine):
+    """Captures one call, or one piece of it."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan = plan
+        self.tracing = Tracing(Faking(), self.user_location)
+        self.heap = Heap(self.tracing, plan.history)
+        self.peeking = Peeking(
+            Faking(folds_literals=True, scope=self.tracing.scope), self.tracing, self.heap, plan.may_peek
+        )
+        self.tracing.below = self.peeking
         self.dispatcher = Dispatcher(Route(self.tracing, (Layer.TRACE, Layer.FAKE), self.tracing))
-        self.heap = Heap(self.tracing)
         self.shadows = Shadows(self.heap)
         self.classes = Classes(self.heap, self.shadows)
         self.modes = Modes(self.heap)
-        self.frame: Frame | None = None
-        self.handling: BaseException | None = None  # as `sys.exception()` would say
         self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
-        self.context: dict[Any, Any] = {}  # the context variables that the program has set
+        self.context: dict[Any, Any] = {}  # for each context variable that the program has set, its latest token
         self.operator_calls: list[tuple[Any, Layer, list[int]]] = []  # those in progress, with their functions
         self.tensor_error: Unsupported | None = None
-        self._steps = self._depth = 0
+        self.exits: list[int] | None = None  # once something has gone wrong: where a capture could stop short of it
+        self.catches = False  # whether the program has `except` clauses of its own
+        self._clock = self._steps = self._depth = 0
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return calls.call(self, function, args, kwargs)
+
+    def tail_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call whose result goes straight onto the present frame's stack."""
+        return calls.call(self, function, args, kwargs, self.frame is None or self.frame.is_resumable)
 
     def call_body(self, body: types.FunctionType | Any, /, *args: Any, **kwargs: Any) -> Any:
         """Interprets a function of torchwick's own."""
         return calls.call_python(self, self.heap.constant(body), args, kwargs)
 
+    def step(self, frame: Frame) -> bool | None:
+        frame.started_at = self._clock
+        if self._clock == self.plan.stop_at:
+            raise Stopped(self._chain()[::-1], self.handling)
+        self._clock += 1
+        op, arg = frame.program.instructions[frame.position]
+        frame.position += 1
+        return INSTRUCTIONS[op](self, frame, arg)
+
     def run(self, frame: Frame, error: BaseException | None = None) -> Any:
-        """Runs a frame until it returns or yields, first raising `error` in it if there is one."""
         self.count_step()
-        frame.caller, self.frame = self.frame, frame
+        if self._depth > _DEEPEST_CALLS:
+            raise Uncapturable(f"calls are nested more than {_DEEPEST_CALLS} deep")
+        if frame.program.handlers and not is_library(frame.code.co_filename):
+            self.catches |= ("match_exception", None) in frame.program.instructions
         self._depth += 1
         try:
-            if self._depth > _DEEPEST_CALLS:
-                raise Unsupported(f"calls are nested more than {_DEEPEST_CALLS} deep")
-            return self._execute(frame, error)
-        except Unsupported as reason:
-            reason.location = reason.location or self.user_location()
-            raise
-        except BranchMismatch:
-            raise
-        except Exception as fault:  # ours, since the program's own exceptions travel as `Raised`
-            lost = Unsupported(f"the interpreter could not follow this step ({type(fault).__name__}: {fault})")
-            lost.location = self.user_location()
-            raise lost from fault
+            return super().run(frame, error)
         finally:
-            self.frame = frame.caller
             self._depth -= 1
 
-    def _execute(self, frame: Frame, error: BaseException | None) -> Any:
-        instructions = frame.program.instructions
-        while True:
-            try:
-                if error is not None:
-                    raise Raised(error)
-                while True:
-                    op, arg = instructions[frame.position]
-                    frame.position += 1
-                    if INSTRUCTIONS[op](self, frame, arg):
-                        return frame.stack.pop()
-            except Raised as raised:
-                error = None
-                self._unwind(frame, raised)
+    def note_escape(self, escaping: BaseException) -> None:
+        if isinstance(escaping, Unsupported):
+            self._note_trouble(escaping)
+        elif isinstance(escaping, Exception) and not isinstance(escaping, BranchMismatch):
+            # Ours, since the program's own exceptions travel as `Raised`.
+            cause = f"the interpreter could not follow this step ({type(escaping).__name__}: {escaping})"
+            raise self._note_trouble(Unsupported(cause)) from escaping
 
-    def _unwind(self, frame: Frame, raised: Raised) -> None:
-        if raised.error.__context__ is None and raised.error is not self.handling:
-            raised.error.__context__ = self.handling
-        raised.frame = raised.frame or frame
-        handler = frame.program.handler_at(frame.position - 1)
-        if handler is None:
-            raise raised
-        del frame.stack[handler.depth :]
-        frame.stack += [frame.position, raised.error] if handler.pushes_position else [raised.error]
-        frame.position = handler.target
+    def note_tensor_error(self, error: Exception) -> None:
+        """An op may fail on fakes where it would not on data, so a capture that carries on past this is not kept."""
+        if self.tensor_error is None:
+            self.tensor_error = self._note_trouble(
+                Unsupported(f"a tensor operation raised {type(error).__name__}: {error}")
+            )
+
+    def _note_trouble(self, reason: Unsupported) -> Unsupported:
+        """The best place to stop is in the innermost frame, but a library's insides are not worth compiling in pieces."""
+        reason.location = reason.location or self.user_location()
+        if self.exits is None:
+            chain = self._chain()
+            while not all(frame.is_resumable and flow_of(frame.code).can_be_resumed for frame in chain):
+                chain.pop(0)
+            chain.sort(key=lambda frame: _is_plumbing(frame.code.co_filename))
+            self.exits = [frame.started_at for frame in chain if frame.started_at is not None]
+        return reason
 
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > MOST_STEPS:
-            raise Unsupported(
-                f"the program takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead."
-            )
+            raise Uncapturable(f"it takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead.")
 
-    def note_tensor_error(self, error: Exception) -> None:
-        """An op may fail on fakes where it would not on data, so a capture that carries on past this is not kept."""
-        self.tensor_error = Unsupported(f"a tensor operation raised {type(error).__name__}: {error}")
-        self.tensor_error.location = self.user_location()
+    def _chain(self) -> list[Frame]:
+        """Innermost first."""
+        frames = [self.frame] if self.frame else []
+        while frames and frames[-1].caller:
+            frames.append(frames[-1].caller)
+        return frames
 
     def user_location(self) -> Location | None:
         """The innermost line outside PyTorch, torchwick and the standard library, or else the innermost of all."""
@@ -117,3 +154,7 @@ class Interpreter:
             frame = frame.caller
         frame = frame or self.frame
         return frame.location if frame else None
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_NUMPY) or (is_library(file) and not file.startswith(_MODULES))

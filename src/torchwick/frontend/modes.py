@@ -29,7 +29,10 @@ def _autocast_state() -> Any:
     return torch.is_autocast_cache_enabled(), devices
 
 
-def _set_autocast_state(state: Any) -> None:
+def _set_autocast_state(state: Any, deeper: int) -> None:
+    for _ in range(abs(deeper)):
+        (torch.autocast_increment_nesting if deeper > 0 else torch.autocast_decrement_nesting)()
+    torch.clear_autocast_cache()  # it may hold fakes, or casts from a region that has ended
     torch.set_autocast_cache_enabled(state[0])
     for device, (enabled, dtype) in zip(_AUTOCAST_DEVICES, state[1]):
         torch.set_autocast_enabled(device, enabled)
@@ -73,10 +76,7 @@ class Modes:
                 if torch.is_grad_enabled() != self._grad_enabled:
                     self._heap.effects.append(Effect(torch_private.set_grad_enabled, (not self._grad_enabled,), {}))
                 if self._nesting or _autocast_state() != self._autocast_state:
-                    raise Unsupported("the program leaves autocast changed")
+                    self._heap.effects.append(Effect(_set_autocast_state, (_autocast_state(), self._nesting), {}))
         finally:
             if self._used_autocast:
-                _set_autocast_state(self._autocast_state)
-                for _ in range(abs(self._nesting)):
-                    (torch.autocast_decrement_nesting if self._nesting > 0 else torch.autocast_increment_nesting)()
-                torch.clear_autocast_cache()  # it may hold fakes
+                _set_autocast_state(self._autocast_state, -self._nesting)

@@ -8,10 +8,13 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
+from torchwick.frontend import numbers
 from torchwick.frontend.shadows import MAPPINGS, container_kind
-from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, from_parts, parts_of
+from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Later, Raised, from_parts, parts_of
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -23,7 +26,7 @@ _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 def snapshot(vm: Interpreter, value: Any, leaf: Callable[[Any], Any]) -> Any:
     """A deep copy of builtin containers. `leaf` decides about every other object."""
     kind = type(value)
-    if kind in ATOM_TYPES:
+    if kind in ATOM_TYPES and kind is not torch.Size:
         return value
     if kind is slice or (issubclass(kind, tuple) and type(kind.__eq__) in NATIVE_METHOD_TYPES):
         return from_parts(kind, [snapshot(vm, part, leaf) for part in parts_of(value)])
@@ -50,7 +53,9 @@ def by_value(vm: Interpreter, value: Any) -> Any:
     """For native code that may compare, print or compute with everything inside the value."""
 
     def leaf(found: Any) -> Any:
-        kind = type(found)
+        kind = vm.classes.type_of(found) if type(found) is Later else type(found)
+        if numbers.is_varying(found):
+            return numbers.fixed(found)
         if isinstance(found, enum.Enum) or (issubclass(kind, int | float | str) and _inherits_natively(vm, kind)):
             return vm.heap.pin(found)
         if isinstance(found, type) or kind in (types.BuiltinFunctionType, types.FunctionType, types.UnionType):
@@ -66,8 +71,15 @@ def by_value(vm: Interpreter, value: Any) -> Any:
 
 
 def is_plain(vm: Interpreter, value: Any) -> bool:
+    """A varying number is not, since `by_value` would fix it."""
+
+    def leaf(found: Any) -> Any:
+        if numbers.is_varying(found):
+            raise Unsupported("it varies")
+        return by_value(vm, found)
+
     try:
-        by_value(vm, value)
+        snapshot(vm, value, leaf)
     except Unsupported:
         return False
     return True
@@ -81,6 +93,8 @@ def _inherits_natively(vm: Interpreter, kind: type) -> bool:
 def as_key(vm: Interpreter, key: Any) -> Any:
     """For native code that hashes the key and compares it."""
     kind = type(key)
+    if numbers.is_varying(key) or kind is torch.Size or kind is Later:
+        return by_value(vm, key)
     if kind in ATOM_TYPES or isinstance(key, type):
         return key
     if kind is FakeTensor:

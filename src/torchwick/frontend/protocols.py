@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
-from torchwick.frontend import bodies
+from torchwick.frontend import bodies, numbers
 from torchwick.frontend.attributes import find_attribute, special_method
 from torchwick.frontend.generators import Generator
+from torchwick.frontend.plain import by_value
 from torchwick.frontend.shadows import container_kind
 from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, natively
 
@@ -31,6 +32,8 @@ def invoke(vm: Interpreter, owner: Any, name: str, *args: Any) -> Any:
 def truth(vm: Interpreter, value: Any) -> bool:
     if type(value) in ATOM_TYPES or type(value) is tuple:
         return bool(value)
+    if numbers.is_varying(value):
+        return bool(numbers.operate("ne", value, 0))
     for name in ("__bool__", "__len__"):
         if (method := special_method(vm, value, name)) is not MISSING:
             return truth(vm, vm.call(method))
@@ -68,6 +71,12 @@ def _would_decline(method: Any, other: Any) -> bool:
 
 
 def binary(vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    if numbers.is_varying(left) or numbers.is_varying(right):
+        if numbers.stays_symbolic(name, left, right):
+            return numbers.operate(name, left, right)
+        left, right = _fixed_unless_for_a_tensor(left, right)
+    if name == "mod" and type(left) is str:
+        right = by_value(vm, right)
     if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
         return natively(getattr(operator, f"__{name}__"), left, right)
     own = [f"__i{name}__", f"__{name}__"] if in_place else [f"__{name}__"]
@@ -76,7 +85,17 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = F
     return _no_operator(vm, name, left, right) if result is NotImplemented else result
 
 
+def _fixed_unless_for_a_tensor(left: Any, right: Any) -> tuple[Any, Any]:
+    return (left, right) if FakeTensor in (type(left), type(right)) else (numbers.fixed(left), numbers.fixed(right))
+
+
 def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
+    if numbers.is_varying(left) or numbers.is_varying(right):
+        if numbers.is_number(left) and numbers.is_number(right):
+            return numbers.operate(name, left, right)
+        if name in ("eq", "ne") and {type(left), type(right)} & {type(None), str}:
+            return name == "ne"
+        left, right = _fixed_unless_for_a_tensor(left, right)
     if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
         return natively(getattr(operator, name), left, right)
     result = _first_answer(vm, left, right, [f"__{name}__"], f"__{_MIRRORED[name]}__")
@@ -119,7 +138,7 @@ def get_iterator(vm: Interpreter, iterable: Any) -> Any:
 def is_native_iterator(vm: Interpreter, value: Any) -> bool:
     """An iterator that the capture made out of builtin parts, which is therefore safe to advance."""
     kind = type(value)
-    if kind is Generator or kind is _Driven:
+    if kind is Generator or kind is Driven:
         return True
     return type(vars(kind).get("__next__")) in NATIVE_METHOD_TYPES and vm.heap.older(value) is None
 
@@ -136,17 +155,17 @@ def advance(vm: Interpreter, iterator: Any) -> Any:
         return MISSING
 
 
-class _Driven:
+class Driven:
     """Lets native code advance an iterator that is written in Python."""
 
     def __init__(self, vm: Interpreter, iterator: Any) -> None:
-        self._vm, self._iterator = vm, iterator
+        self._vm, self.iterator = vm, iterator
 
-    def __iter__(self) -> _Driven:
+    def __iter__(self) -> Driven:
         return self
 
     def __next__(self) -> Any:
-        if (item := advance(self._vm, self._iterator)) is MISSING:
+        if (item := advance(self._vm, self.iterator)) is MISSING:
             raise StopIteration
         return item
 
@@ -154,7 +173,7 @@ class _Driven:
 def items(vm: Interpreter, iterable: Any) -> Iterator[Any]:
     """An iterator that host code and native code can use."""
     iterator = get_iterator(vm, iterable)
-    return iterator if is_native_iterator(vm, iterator) else _Driven(vm, iterator)
+    return iterator if is_native_iterator(vm, iterator) else Driven(vm, iterator)
 
 
 def all_items(vm: Interpreter, iterable: Any) -> list[Any]:

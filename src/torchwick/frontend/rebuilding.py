@@ -6,13 +6,16 @@ import collections
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
+from torchwick.frontend import numbers, recipes
+from torchwick.frontend.decoder import NULL, Program
 from torchwick.frontend.guards import Source
-from torchwick.frontend.heap import CELL_CONTENTS, Effect, Heap, field_or_missing
+from torchwick.frontend.heap import CELL_CONTENTS, Effect, field_or_missing
 from torchwick.frontend.library.objects import EMPTY_AT_FIRST
+from torchwick.frontend.resuming import Unread
 from torchwick.frontend.shadows import container_kind
 from torchwick.frontend.values import (
     MISSING,
@@ -23,7 +26,11 @@ from torchwick.frontend.values import (
     is_permanent,
     parts_of,
 )
+from torchwick.ir.symint import from_torch
 from torchwick.pysource import FunctionWriter, tuple_of
+
+if TYPE_CHECKING:
+    from torchwick.frontend.interpreter import Interpreter
 
 Finish = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
 
@@ -33,21 +40,27 @@ _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defau
 class Rebuilder:
     """New objects are remade as they were when the capture ended, without `__init__`, keeping identity and cycles."""
 
-    def __init__(self, heap: Heap) -> None:
-        self._heap = heap
+    def __init__(self, vm: Interpreter) -> None:
+        self._vm, self._heap = vm, vm.heap
         self._writer = FunctionWriter("finish")
         self._names: dict[int, tuple[str, object]] = {}
         self._unfilled: collections.deque[Callable[[], None]] = collections.deque()
-        self.tensors: list[FakeTensor] = []  # the graph's outputs
+        self._last_steps: list[str] = []
+        self.outputs: list[Any] = []  # the graph's: tensors and varying numbers
         self.sources: list[Source] = []  # of the older objects that it needs
 
     def build(self, result: Any) -> Finish:
         """The function takes the graph's outputs, and the values of `sources`."""
+        for token in self._vm.context.values():
+            self._expression(token)
         effects, returned = [self._effect(effect) for effect in self._heap.effects], self._expression(result)
         while self._unfilled:
             self._unfilled.popleft()()
-        self._writer.lines += [*effects, f"return {returned}"]
+        self._writer.lines += [*effects, *self._last_steps, f"return {returned}"]
         return self._writer.build(["outputs", "older"])
+
+    def keeps(self, value: object) -> bool:
+        return id(value) in self._names
 
     def _effect(self, effect: Effect) -> str:
         named = ", ".join(f"{name!r}: {self._expression(value)}" for name, value in effect.kwargs.items())
@@ -60,7 +73,7 @@ class Rebuilder:
     def _expression(self, value: Any) -> str:
         if id(value) in self._heap.new_classes:
             raise Unsupported(f"the class `{value.__name__}` that the call defined outlives it", "Define it outside.")
-        if is_atom(value) or is_permanent(value):
+        if is_atom(value) or is_permanent(value) or value is NULL or value is MISSING or type(value) is Program:
             return self._writer.constant(value)
         if id(value) not in self._names:
             code, name = self._making(value), f"o{len(self._names)}"
@@ -71,12 +84,18 @@ class Rebuilder:
     def _making(self, value: Any) -> str:
         """Mutable objects are made empty, and filled later, when whatever refers back to them has a name."""
         kind = type(value)
-        if older := self._heap.older(value):
+        if older := value if kind is Unread else self._heap.older(value):
             self.sources.append(older.source)
             return f"older[{len(self.sources) - 1}]"
-        if issubclass(kind, FakeTensor):
-            self.tensors.append(value)
-            return f"outputs[{len(self.tensors) - 1}]"
+        if issubclass(kind, FakeTensor) or numbers.is_varying(value):
+            self.outputs.append(from_torch(value))
+            return f"outputs[{len(self.outputs) - 1}]"
+        if recipe := recipes.recipe_for(self._vm, value):
+            if recipe.state is not None:  # an iterator's position, which only makes sense once its list is complete
+                self._unfilled.append(
+                    lambda: self._last_steps.append(self._call(kind.__setstate__, value, recipe.state))
+                )
+            return self._call(recipe.function, *recipe.args)
         if kind is tuple:
             return tuple_of(map(self._expression, value))
         if kind is types.MethodType:

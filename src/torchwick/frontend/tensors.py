@@ -13,7 +13,9 @@ import torch
 from torchwick import torch_private
 from torchwick.dispatch.dispatcher import PRIVATE_READERS
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
+from torchwick.dispatch.watching import static_if_need_be
 from torchwick.errors import BranchMismatch, Unsupported
+from torchwick.frontend import numbers
 from torchwick.frontend.plain import snapshot
 from torchwick.frontend.values import Raised, name_of
 from torchwick.ir.graph import leaves
@@ -57,6 +59,8 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
         if isinstance(value, FakeTensor):
             require_strided(value)
             return value
+        if numbers.is_varying(value):
+            return value
         if isinstance(value, torch.Generator | enum.Enum | type):
             return vm.heap.pin(value)
         raise Unsupported(f"`{name_of(function)}` is given a `{type(value).__name__}` object")
@@ -79,15 +83,29 @@ def recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
     whole = function in PRIVATE_READERS and not own.needs_autograd((args, kwargs))
     try:
         with vm.dispatcher, torch_private.below_autograd() if whole else contextlib.nullcontext():
-            result = function(*args, **kwargs)
+            result = static_if_need_be(function, args, kwargs)
     except BranchMismatch:
         raise
     except Exception as error:
         vm.note_tensor_error(error)
         raise Raised(error.with_traceback(None)) from None
+    if args and type(args[0]) is FakeTensor and args[0].memory.belongs_to_caller and _gained_history(vm, args[0]):
+        raise Unsupported("an argument is changed in place by an op that needs gradients", "Change a clone of it.")
     if any(not isinstance(tensor, FakeTensor) for tensor in leaves(torch.Tensor, result)):
         raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
-    return result
+    return numbers.for_program(result)
+
+
+def _gained_history(vm: Interpreter, tensor: FakeTensor) -> bool:
+    """A failed graph could not take that back. Only a write gives an input, or its view's base, a history."""
+    base = torch_private.base_of(tensor)
+    return (tensor if base is None else base).grad_fn is not None and vm.heap.older(
+        tensor if base is None else base
+    ) is not None
+
+
+def holds_one_number(value: Any) -> bool:
+    return type(value) is FakeTensor and value.numel() == 1 and not value.is_complex() and value.dtype != torch.bool
 
 
 def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
@@ -97,7 +115,7 @@ def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
     if name == "data":  # below autograd this would look like `detach`
         return vm.dispatcher.call(own.data, tensor)
     if name in ("shape", "dtype", "device", "ndim"):
-        return field.__get__(tensor)
+        return numbers.for_program(field.__get__(tensor))
     if not vm.heap.query(torch.is_warn_always_enabled):  # then PyTorch warns once per process, and so may do it now
         return recorded(vm, field.__get__, tensor)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
+
+from torchwick.errors import Unsupported
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "MISSING"})()
 
@@ -29,7 +31,7 @@ _IMMUTABLE_TYPE_FLAG = 1 << 8
 def is_atom(value: object) -> bool:
     """Tuples and slices of atoms count too."""
     kind = type(value)
-    if kind is tuple or kind is slice:
+    if kind is tuple or kind is slice or kind is torch.Size:
         return all(map(is_atom, parts_of(value)))
     return kind in ATOM_TYPES
 
@@ -79,6 +81,40 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if module and module != "builtins" else str(name)
+
+
+class Uncapturable(Unsupported):
+    """A break would not help, so the call runs eagerly from here on."""
+
+
+class NextItem(Unsupported):
+    """An iterator from before the piece must be advanced for real. That is part of the break that left it behind."""
+
+
+class NeedsText(Unsupported):
+    """A string that was put off is needed after all."""
+
+
+class Later:
+    """A string that is made only after the graph has run, as `function(*args)`, since it shows values from it."""
+
+    def __init__(self, function: Callable[..., str], *args: Any) -> None:
+        self.function, self.args = function, args
+
+
+class Token:
+    """Stands for the token of a context variable that the program has set."""
+
+    def __init__(self, variable: Any, value: Any, earlier: Token | None) -> None:
+        self.variable, self.value, self.earlier = variable, value, earlier
+
+
+class TailCall(NamedTuple):
+    """A handler's way to say that the call is just another call. A break inside that one can then be resumed."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Super:

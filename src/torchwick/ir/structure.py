@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,15 +30,21 @@ def _rebuilt_object(cls: Any, structure: Structure, leaves: Iterator[Any]) -> An
     return made
 
 
-def flatten(nested: Any, ancestors: tuple[Any, ...] = ()) -> tuple[list[Any], Structure]:
+def flatten(
+    nested: Any, is_leaf: Callable[[Any], bool] = lambda part: False, ancestors: tuple[Any, ...] = ()
+) -> tuple[list[Any], Structure]:
     # A pytree would turn a Size into a tuple.
-    tips, tree = pytree.tree_flatten(nested, lambda part: type(part) is torch.Size)
+    tips, tree = pytree.tree_flatten(nested, lambda part: type(part) is torch.Size or is_leaf(part))
     leaves: list[Any] = []
     objects: list[tuple[type, Structure] | None] = []
     for tip in tips:
-        opens = type(tip) is torch.Size or (_is_plain_object(tip) and not any(tip is outer for outer in ancestors))
+        opens = type(tip) is torch.Size or (
+            not is_leaf(tip) and _is_plain_object(tip) and not any(tip is outer for outer in ancestors)
+        )
         if opens:
-            inner, structure = flatten(tuple(tip) if type(tip) is torch.Size else dict(vars(tip)), (*ancestors, tip))
+            inner, structure = flatten(
+                tuple(tip) if type(tip) is torch.Size else dict(vars(tip)), is_leaf, (*ancestors, tip)
+            )
             opens = type(tip) is torch.Size or any(isinstance(leaf, torch.Tensor) for leaf in inner)
         leaves += inner if opens else [tip]
         objects.append((type(tip), structure) if opens else None)

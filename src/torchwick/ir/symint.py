@@ -122,9 +122,6 @@ for _name, _test in _LAYOUT_TESTS.items():
 class HashableSize(torch.SymInt):
     """Programs use sizes as keys of caches, which a plain `SymInt` refuses to be."""
 
-    def __init__(self, size: torch.SymInt) -> None:
-        self.node = size.node
-
     def __hash__(self) -> int:
         return hash(int(self))
 
@@ -132,7 +129,7 @@ class HashableSize(torch.SymInt):
 def for_torch(number: Any) -> Any:
     if type(number) is not Symbolic:
         return number
-    return TORCH_NUMBERS[(int, float, bool).index(type(number.example))](_Node(number))
+    return (HashableSize, *TORCH_NUMBERS[1:])[(int, float, bool).index(type(number.example))](_Node(number))
 
 
 def from_torch(number: Any) -> Any:

@@ -58,12 +58,12 @@ def compile(
 
     Args:
         model: what to compile. Leave it out to get a decorator.
-        fullgraph: raise `GraphBreak` for code that cannot be captured, instead of running it eagerly with a warning.
-        dynamic: accepted as by `torch.compile`. Each new set of sizes is compiled on its first call.
+        fullgraph: raise `GraphBreak` for a step that cannot be captured, instead of splitting the graph there.
+        dynamic: None lets a size or a number vary from its second value on, True from the first, and False never.
         backend: "native" (or "inductor") for machine code; "eager" (or "aot_eager") to run the captured graph on
             PyTorch's kernels.
         mode: any mode of `torch.compile`. They all give the same code.
-        options: "recompile_limit" is the number of captures after which new kinds of call run eagerly. Other keys are
+        options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly. Other keys are
             ignored, so that options written for `torch.compile` do no harm.
         disable: run eagerly.
     """
@@ -74,7 +74,7 @@ def compile(
     limit = (options or {}).get("recompile_limit", RECOMPILE_LIMIT)
     if type(limit) is not int or limit < 1:
         raise ValueError(f"the option 'recompile_limit' must be a positive integer, not {limit!r}")
-    settings = Settings(BACKENDS[backend], fullgraph, disable, limit)
+    settings = Settings(BACKENDS[backend], fullgraph, disable, limit, dynamic)
     return functools.partial(_wrap, settings=settings) if model is None else _wrap(model, settings)
 
 

@@ -12,17 +12,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchwick import pyruntime, torch_private
-from torchwick.dispatch.replay import Runner
-from torchwick.errors import GraphBreak, Location, Unsupported, describe, warn
-from torchwick.frontend.capture import Captured, GivenUp, Raises, capture
+from torchwick.errors import GraphBreak, GuardFailed, Location, Unsupported, describe, warn
+from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
+from torchwick.frontend.concrete import take_one_step
+from torchwick.frontend.frames import Suspension
 from torchwick.frontend.guards import Check, Source
+from torchwick.frontend.interpreter import Plan
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.rebuilding import Finish
+from torchwick.frontend.resuming import Call, Resumption
+from torchwick.frontend.values import NextItem, TailCall
+from torchwick.frontend.varying import History
+from torchwick.runtime import stance
 from torchwick.runtime.backends import Backend, Tally, as_transaction
 
 logger = logging.getLogger("torchwick")
 
 RECOMPILE_LIMIT = 64
+_MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
+_MISSED: Any = object()
 
 # The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
 _compiling = threading.RLock()
@@ -46,14 +54,26 @@ class Settings:
     fullgraph: bool
     disabled: bool
     recompile_limit: int = RECOMPILE_LIMIT
-    warns: bool = True
+    dynamic: bool | None = None
+    is_quiet: bool = False  # what cannot be captured whole runs eagerly, without a word
 
 
 class _Variant(NamedTuple):
     check: Check
-    run: Runner | None = None  # None when calls like this one cannot be captured
+    run: Callable[..., Any] | None = None  # None when calls like this one cannot be captured
     finish: Finish | None = None
     reason: Unsupported | None = None
+    speculates: bool = False
+    catches: bool = False
+
+
+class _Site:
+    """The start of the call, or a place where it goes on after a break."""
+
+    def __init__(self, dynamic: bool | None, trusts_errors: bool) -> None:
+        self.variants: tuple[_Variant, ...] = ()
+        self.history = History(dynamic)
+        self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
 
 
 class Compiler:
@@ -61,94 +81,135 @@ class Compiler:
 
     def __init__(self, target: Callable[..., Any], settings: Settings) -> None:
         self.target, self.settings = target, settings
+        self.parts: dict[Any, Any] = {}  # what was compiled on its behalf, each with a `torchwick_compiler`
         self.reset()
         _all_compilers.add(self)
 
     def reset(self) -> None:
-        self._variants: tuple[_Variant, ...] = ()
+        self._entry = _Site(self.settings.dynamic, trusts_errors=True)
+        self._sites: dict[Any, _Site] = {}
         self._tally = Tally()
         self._compiles = self._eager_calls = 0
+        self._breaks: set[tuple[str, Location | None]] = set()
         self._warned: set[tuple[str, Location | None]] = set()
 
     def stats(self) -> Stats:
-        return Stats(self._compiles, 0, self._eager_calls, self._tally.kernels, tuple(self._tally.fallbacks))
+        own = Stats(
+            self._compiles, len(self._breaks), self._eager_calls, self._tally.kernels, tuple(self._tally.fallbacks)
+        )
+        every = [own, *(part.torchwick_compiler.stats() for part in list(self.parts.values()))]
+        counts = (
+            sum(getattr(each, name) for each in every) for name in ("compiles", "breaks", "eager_calls", "kernels")
+        )
+        return Stats(*counts, tuple(dict.fromkeys(op for each in every for op in each.fallbacks)))  # type: ignore[call-arg,arg-type]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.settings.disabled:
+        if self.settings.disabled or stance.current == "force_eager":
             return self.target(*args, **kwargs)
-        if torch_private.is_intercepted():
-            reason = Unsupported("a PyTorch mode, transform or tracer is active", "Call the function outside it.")
-            return self._give_up(reason, args, kwargs)
-        variants = self._variants
-        for variant in variants:
-            if (fetched := variant.check(args, kwargs)) is not None:
-                return self._run(variant, fetched, args, kwargs)
-        return self._call_cold(variants, args, kwargs)
-
-    def _run(self, variant: _Variant, fetched: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _, run, finish, reason = variant
-        if run is None or finish is None:
-            assert reason is not None
-            return self._give_up(reason, args, kwargs)
-        try:
-            outputs = run(*fetched[0])
-        except Exception as error:
-            reason = Unsupported(f"the graph failed while it ran ({type(error).__name__}: {error})", "")
-        else:
-            return finish(outputs, fetched[1])
-        # Nothing was committed. Eager now raises its own exception, into the program's own handlers.
-        result = self.target(*args, **kwargs)
-        self._report(reason)
+        result = self._enter(self._entry, Call(args, kwargs, self.target))
+        while type(result) is Suspension:
+            take_one_step(result)
+            site = self._sites.get(place := result.place)
+            site = site or self._sites.setdefault(place, _Site(self.settings.dynamic, trusts_errors=False))
+            result = self._enter(site, Resumption(result.frames, result.handling))
         return result
 
-    def _call_cold(self, tried: tuple[_Variant, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _compiling:
-            outcome = self._find_or_compile(tried, args, kwargs)
-        if isinstance(outcome, Raises):
-            return self._raise_eagerly(outcome, args, kwargs)
-        if outcome is None:
-            limit = self.settings.recompile_limit
-            remedy = "Pad inputs to a few sizes, or raise options={'recompile_limit': ...}."
-            self._report(Unsupported(f"it has reached its limit of {limit} captures", remedy))
-            return self.target(*args, **kwargs)
-        if (fetched := outcome.check(args, kwargs)) is None:
-            return self._give_up(Unsupported("what it reads changed while it was being captured", ""), args, kwargs)
-        return self._run(outcome, fetched, args, kwargs)
+    def _enter(self, site: _Site, start: Start) -> Any:
+        if torch_private.is_intercepted():
+            return self._give_up(
+                Unsupported("a PyTorch mode, transform or tracer is active", "Call it outside."), start
+            )
+        variants = site.variants
+        for variant in variants:
+            fetched = variant.check(start.args, start.kwargs)
+            if (
+                fetched is not None
+                and (result := self._run(variant, fetched, start, variant.speculates)) is not _MISSED
+            ):
+                return result
+        return self._enter_cold(site, variants, start)
 
-    def _find_or_compile(
-        self, tried: tuple[_Variant, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Variant | Raises | None:
-        for variant in self._variants[: len(self._variants) - len(tried)]:  # made while this thread waited
-            if variant.check(args, kwargs) is not None:
-                return variant
-        if len(self._variants) >= self.settings.recompile_limit:
-            return None
+    def _run(self, variant: _Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
+        if variant.run is None or variant.finish is None:
+            assert variant.reason is not None
+            return self._give_up(variant.reason, start)
+        try:
+            outputs = variant.run(*fetched[0])
+        except Exception as error:
+            if may_miss:
+                return _MISSED
+            reason = Unsupported(f"the graph failed while it ran ({type(error).__name__}: {error})", "")
+        else:
+            return variant.finish(outputs, fetched[1])
+        # Nothing was committed. Eager now raises its own exception, into the program's own handlers.
+        result = start.run_plainly()
+        if not variant.catches:
+            self._report(reason)
+        return result
+
+    def _enter_cold(self, site: _Site, tried: tuple[_Variant, ...], start: Start) -> Any:
+        if stance.current == "fail_on_recompile":
+            cause = f"`{self._name}` has no code for this call, and the stance is 'fail_on_recompile'"
+            raise GuardFailed(describe(cause, self._location, "Warm it up with calls like this one first."))
+        if stance.current == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
+            self._report(self._at_limit(site, start) if stance.current == "default" else None)
+            return start.run_plainly()
+        with _compiling:
+            outcome = self._compile(site, start) if site.variants is tried else None
+        if outcome is None:  # another thread has compiled while this one waited
+            return self._enter(site, start)
+        if isinstance(outcome, Raises):
+            return self._raise_eagerly(site, outcome, start)
+        if (fetched := outcome.check(start.args, start.kwargs)) is None:
+            return self._give_up(Unsupported("what it reads changed while it was being captured", ""), start)
+        if (result := self._run(outcome, fetched, start, outcome.speculates)) is not _MISSED:
+            return result
+        site.variants = tuple(variant for variant in site.variants if variant is not outcome)  # the input was bad
+        return start.run_plainly()
+
+    def _at_limit(self, site: _Site, start: Start) -> Unsupported:
+        guard = site.variants[0].check.explain(start.args, start.kwargs)  # type: ignore[attr-defined]
+        cause = (
+            f"it has reached its limit of {self.settings.recompile_limit} captures; the last does not apply, as {guard}"
+        )
+        return Unsupported(cause, "Keep that the same between calls, or raise options={'recompile_limit': ...}.")
+
+    def _compile(self, site: _Site, start: Start) -> _Variant | Raises:
+        may_break = not (self.settings.fullgraph or self.settings.is_quiet)
+        speculations = sum(variant.speculates for variant in site.variants)
+        plan = Plan(site.history, may_peek=speculations < _MOST_SPECULATIONS or not may_break)
         with pyruntime.suited_to_compiling():
-            outcome = capture(self.target, args, kwargs)
+            outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
             if isinstance(outcome, Raises):
                 return outcome
             variant = self._variant_for(outcome)
-        self._variants = (variant, *self._variants)
+        site.variants = (variant, *site.variants)
         return variant
 
     def _variant_for(self, outcome: Captured | GivenUp) -> _Variant:
         if isinstance(outcome, GivenUp):
             logger.debug("capture was given up", exc_info=outcome.reason)
             return _Variant(outcome.check, reason=outcome.reason.without_frames())
+        if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
+            logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
+            self._breaks.add((reason.cause, reason.location))
         run = self.settings.backend(outcome.graph, outcome.needs_autograd, self._tally)
+        run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
-        return _Variant(outcome.check, as_transaction(outcome.graph, run, outcome.autocast), outcome.finish)
+        return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches)
 
-    def _give_up(self, reason: Unsupported, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)
         self._report(reason)
-        return self.target(*args, **kwargs)
+        return start.run_plainly()
 
-    def _raise_eagerly(self, outcome: Raises, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self.target(*args, **kwargs)
-        # Only the capture failed, then.
+    def _raise_eagerly(self, site: _Site, outcome: Raises, start: Start) -> Any:
+        result = start.run_plainly()
+        # Only the capture failed, then. Next time the failing op becomes a break, if it can.
         with _compiling:
-            self._variants = (_Variant(outcome.check, reason=outcome.reason), *self._variants)
+            if not (site.trusts_errors and outcome.exits) or self.settings.fullgraph or self.settings.is_quiet:
+                site.variants = (_Variant(outcome.check, reason=outcome.reason.without_frames()), *site.variants)
+            site.trusts_errors = False
         self._forbid_under_fullgraph(outcome.reason)
         self._report(outcome.reason)
         return result
@@ -156,15 +217,16 @@ class Compiler:
     def _forbid_under_fullgraph(self, reason: Unsupported) -> None:
         if self.settings.fullgraph:
             cause = f"`{self._name}` cannot be captured as one graph: {reason.cause}"
-            remedy = f"{reason.remedy} Without fullgraph=True it runs eagerly.".strip()
+            remedy = f"{reason.remedy} Without fullgraph=True this step runs eagerly.".strip()
             raise GraphBreak(describe(cause, reason.location or self._location, remedy))
 
-    def _report(self, reason: Unsupported) -> None:
+    def _report(self, reason: Unsupported | None) -> None:
         self._eager_calls += 1
-        location = reason.location or self._location
-        if self.settings.warns and (reason.cause, location) not in self._warned:
-            self._warned.add((reason.cause, location))
-            warn(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
+        if reason is not None and not self.settings.is_quiet:
+            location = reason.location or self._location
+            if (key := (reason.cause.partition(";")[0], location)) not in self._warned:
+                self._warned.add(key)
+                warn(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
 
     @property
     def _name(self) -> str:
@@ -186,7 +248,7 @@ def reset_all() -> None:
 def _inline_when_nested(vm: Any, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compiled code that is called during a capture becomes part of that capture."""
     target = vm.heap.pin(compiler).target
-    return vm.call(vm.heap.adopt(target, Source(vm.heap.guards.constant(target), "")), *args, **kwargs)
+    return TailCall(vm.heap.adopt(target, Source(vm.heap.guards.constant(target), "")), args, kwargs)
 
 
 def compiled_function(compiler: Compiler) -> types.FunctionType:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
+import types
 from typing import Any
 
 import torch
 
-from torchwick.runtime.function import Compiler, Settings
+from torchwick.frontend import attributes
+from torchwick.frontend.guards import Source
+from torchwick.frontend.library.registry import handles
+from torchwick.frontend.values import TailCall
+from torchwick.runtime.function import Compiler, Settings, compiled_function
 
 
 def compiled_module(module: torch.nn.Module, settings: Settings) -> torch.nn.Module:
@@ -19,20 +25,59 @@ def compiled_module(module: torch.nn.Module, settings: Settings) -> torch.nn.Mod
     return twin  # type: ignore[no-any-return]
 
 
+def _part(compiler: Compiler, key: Any, target: Any) -> Any:
+    """The compiled form of a submodule, or of `forward`."""
+    part = compiler.parts.get(key)
+    if part is None or part.torchwick_compiler.target != target:
+        is_module = isinstance(target, torch.nn.Module)
+        settings = compiler.settings
+        part = compiled_module(target, settings) if is_module else compiled_function(Compiler(target, settings))
+        compiler.parts[key] = part
+    return part
+
+
+def _is_method_of(twin: Any, frame: types.FrameType) -> bool:
+    code = frame.f_code
+    return bool(code.co_argcount) and frame.f_locals.get(code.co_varnames[0]) is twin
+
+
 @functools.cache
-def _compiled_class(base: type) -> type:
+def _compiled_class(base: Any) -> type:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.torchwick_compiler.call(args, kwargs)
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = self.torchwick_compiler
+        return _part(compiler, "forward", compiler.target.forward)(*args, **kwargs)
+
+    def __getattr__(self: Any, name: str) -> Any:
+        """The module's own methods get its submodules compiled. Anyone else gets the submodules themselves."""
+        member = base.__getattr__(self, name)
+        is_plain_module = isinstance(member, torch.nn.Module) and not hasattr(type(member), "torchwick_compiler")
+        return (
+            _part(self.torchwick_compiler, name, member)
+            if is_plain_module and _is_method_of(self, sys._getframe(1))
+            else member
+        )
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if any(value is part for part in self.torchwick_compiler.parts.values()):
+            value = value.torchwick_compiler.target
+        base.__setattr__(self, name, value)
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return compiled_module, (self.torchwick_compiler.target, self.torchwick_compiler.settings)
 
-    namespace = {
-        "__slots__": ("torchwick_compiler",),
-        "__call__": __call__,
-        "__reduce_ex__": __reduce_ex__,
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-    }
-    return type(base)(base.__name__, (base,), namespace)
+    handles(forward)(lambda vm, twin, *args, **kwargs: TailCall(_original(vm, twin, "forward"), args, kwargs))
+    handles(__getattr__)(_original)
+    handles(__setattr__)(lambda vm, *args: TailCall(vm.classes.lookup(base, "__setattr__"), args, {}))
+    namespace = {method.__name__: method for method in (__call__, __getattr__, __setattr__, __reduce_ex__)}
+    namespace |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(base)(base.__name__, (base,), namespace | {"forward": forward, "__slots__": ("torchwick_compiler",)})  # type: ignore[no-any-return]
+
+
+def _original(vm: Any, twin: Any, name: str) -> Any:
+    """Inside a capture, everything is compiled anyway."""
+    module = vm.heap.pin(twin).torchwick_compiler.target
+    return attributes.get_attribute(vm, vm.heap.adopt(module, Source(vm.heap.guards.constant(module), "")), name)

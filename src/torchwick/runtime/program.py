@@ -12,7 +12,7 @@ from torchwick.runtime.function import Compiler, Settings
 from torchwick.runtime.graph import Graph
 
 # Whatever cannot be compiled is replayed, which is all that a program promises.
-_SETTINGS = Settings(native_backend, fullgraph=False, disabled=False, warns=False)
+_SETTINGS = Settings(native_backend, fullgraph=False, disabled=False, is_quiet=True)
 
 
 def _module_of(model: Any) -> torch.nn.Module:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchwick.errors import Unsupported
+from torchwick.frontend import text
 from torchwick.frontend.heap import Effect
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import by_value
+from torchwick.frontend.values import Later
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -16,8 +21,15 @@ if TYPE_CHECKING:
 
 @handles(print)
 def defer_print(vm: Interpreter, *values: Any, file: Any = None, **options: Any) -> None:
-    texts = tuple(vm.call(str, value) for value in values)
+    texts = tuple(_shown(vm, value, lambda part: vm.call(str, part)) for value in values)
     vm.heap.effects.append(Effect(print, texts, {"file": _existing(vm, file), **by_value(vm, options)}))
+
+
+def _shown(vm: Interpreter, value: Any, otherwise: Callable[[Any], Any]) -> Any:
+    try:
+        return text.as_it_is_now(vm, value)
+    except Unsupported:
+        return otherwise(value)
 
 
 def _existing(vm: Interpreter, sink: Any) -> Any:
@@ -27,7 +39,10 @@ def _existing(vm: Interpreter, sink: Any) -> Any:
 
 @handles_each(*(getattr(logging.Logger, level) for level in ("debug", "info", "warning", "error", "critical", "log")))
 def defer_logging(method: Any, vm: Interpreter, logger: Any, *args: Any, **options: Any) -> None:
-    vm.heap.effects.append(Effect(method, (_existing(vm, logger), *by_value(vm, args)), by_value(vm, options)))
+    plain = functools.partial(by_value, vm)
+    vm.heap.effects.append(
+        Effect(method, (_existing(vm, logger), *(_shown(vm, arg, plain) for arg in args)), by_value(vm, options))
+    )
 
 
 @handles(warnings.warn)
@@ -37,7 +52,16 @@ def defer_warning(vm: Interpreter, message: Any, category: Any = None, stackleve
     for _ in range(stacklevel - 1):
         frame = frame.caller or frame
     vm.heap.effects.append(
-        Effect(_warn, (by_value(vm, message), category or UserWarning, *frame.location, frame.globals), {})
+        Effect(
+            _warn,
+            (
+                message if type(message) is Later else by_value(vm, message),
+                category or UserWarning,
+                *frame.location,
+                frame.globals,
+            ),
+            {},
+        )
     )
 
 

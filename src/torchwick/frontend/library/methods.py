@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
+import threading
 import types
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, containers, protocols, tensors
+from torchwick.frontend import attributes, bodies, containers, numbers, protocols, tensors
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.library import objects
 from torchwick.frontend.plain import DICT_VIEWS, as_key, by_value
-from torchwick.frontend.values import ATOM_TYPES, MISSING, name_of, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, NextItem, name_of, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
+_LOCK = type(threading.Lock())
 _PURE_MODULES = ("math", "cmath", "unicodedata")
 
 
@@ -51,7 +56,11 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
     if owner in ATOM_TYPES or owner is slice:
         return _call_on_atom(vm, method, receiver, args, kwargs)
     if vm.heap.older(receiver):
-        return MISSING
+        if name == "__next__":
+            raise NextItem(f"the program advances a `{type(receiver).__name__}` from outside the call", "Pass a list.")
+        return receiver if name == "__iter__" and hasattr(owner, "__next__") else MISSING
+    if owner is _LOCK:
+        return natively(method, receiver, *args)
     if type(receiver) is Generator:
         return _call_on_generator(vm, receiver, name, args)
     if issubclass(owner, BaseException) and name in ("__init__", "with_traceback"):
@@ -73,6 +82,9 @@ def _call_on_atom(vm: Interpreter, method: Any, receiver: Any, args: tuple[Any, 
         args = (protocols.all_items(vm, *args),)
     elif name == "__getitem__":
         args = (containers.as_position(vm, *args),)
+    if type(receiver) is torch.Size and name in ("__getitem__", "__add__", "__radd__", "numel"):
+        parts = list(receiver)
+        return numbers.for_program(math.prod(parts) if name == "numel" else natively(method, receiver, *args))
     return natively(method, by_value(vm, receiver), *by_value(vm, args), **by_value(vm, kwargs))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copyreg
 import functools
 import operator
 import types
@@ -15,7 +16,7 @@ from torchwick.frontend import attributes, bodies, containers, protocols
 from torchwick.frontend.heap import CELL_CONTENTS
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import by_value
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Super, name_of, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Super, TailCall, is_frozen_class, name_of, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -76,19 +77,13 @@ def fill_namespace(vm: Interpreter, namespace: Any, /, **kwargs: Any) -> None:
 
 @handles(type)
 def type_of(vm: Interpreter, value: Any, *class_body: Any) -> Any:
-    if class_body:
-        raise Unsupported("the program defines a class")
-    return vm.classes.type_of(value)
+    return instantiate(vm, type, value, *class_body) if class_body else vm.classes.type_of(value)
 
 
 @handles(super)
 def make_super(vm: Interpreter, *args: Any) -> Super:
-    if not args and (frame := vm.frame) and frame.code.co_argcount and "__class__" in frame.code.co_freevars:
-        first = frame.code.co_varnames[0]
-        instance = frame.locals[first]
-        instance = vm.heap.read_field(instance, CELL_CONTENTS) if first in frame.code.co_cellvars else instance
-        args = vm.heap.read_field(frame.locals["__class__"], CELL_CONTENTS), instance
-    return Super(*args)
+    assert vm.frame is not None
+    return Super(*(args or vm.frame.implicit_super_arguments(lambda cell: vm.heap.read_field(cell, CELL_CONTENTS))))
 
 
 @handles_each(isinstance, issubclass)
@@ -200,6 +195,32 @@ def unordered(vm: Interpreter, first: Any, second: Any) -> Any:
     return NotImplemented
 
 
+@handles(object.__reduce_ex__)
+def reduce(vm: Interpreter, value: Any, protocol: int) -> Any:
+    """For `copy`. It covers objects whose whole state is in their `__dict__`."""
+    cls = vm.classes.type_of(value)
+    if vm.classes.lookup(cls, "__reduce__") is not object.__reduce__:
+        return protocols.invoke(vm, value, "__reduce__")
+    is_plain = all(not is_frozen_class(base) and not vars(base).get("__slots__") for base in vm.classes.order(cls)[:-1])
+    if not is_plain or any(vm.classes.lookup(cls, f"__getnewargs{kind}__") is not MISSING for kind in ("", "_ex")):
+        return MISSING
+    return (
+        vm.heap.constant(vars(copyreg)["__newobj__"]),
+        (cls,),
+        protocols.invoke(vm, value, "__getstate__"),
+        None,
+        None,
+    )
+
+
+@handles(object.__getstate__)
+def state_of(vm: Interpreter, value: Any) -> Any:
+    namespace = attributes.instance_dict(vm, value)
+    if any(vars(base).get("__slots__") for base in vm.classes.order(vm.classes.type_of(value))):
+        return MISSING
+    return None if namespace is None else dict(vm.shadows.contents(namespace)) or None
+
+
 @handles(object.__str__)
 def default_text(vm: Interpreter, value: Any) -> Any:
     return vm.call(repr, value)
@@ -231,17 +252,17 @@ def call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) ->
     function, first, keywords = (
         vm.heap.read_field(partial, vars(functools.partial)[name]) for name in ("func", "args", "keywords")
     )
-    return vm.call(function, *first, *args, **(vm.shadows.contents(keywords) | kwargs))
+    return TailCall(function, (*first, *args), vm.shadows.contents(keywords) | kwargs)
 
 
 @handles(staticmethod.__call__)
 def call_static(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return vm.call(vm.heap.read_field(method, vars(staticmethod)["__func__"]), *args, **kwargs)
+    return TailCall(vm.heap.read_field(method, vars(staticmethod)["__func__"]), args, kwargs)
 
 
 @handles(types.FunctionType.__call__, types.MethodType.__call__, types.BuiltinFunctionType.__call__, operator.call)
 def call_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return vm.call(function, *args, **kwargs)
+    return TailCall(function, args, kwargs)
 
 
 @handles(attributes.CACHED_FUNCTION.__call__, weakref.ref.__call__)

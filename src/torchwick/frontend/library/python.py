@@ -10,14 +10,17 @@ import math
 import operator
 import re
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy
 
 from torchwick import pyruntime
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, containers, imports, protocols
+from torchwick.frontend import attributes, bodies, containers, imports, numbers, protocols, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import as_key, by_value, is_plain
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Token, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -43,16 +46,43 @@ _SPECIAL_METHODS |= {getattr(operator, name): name for name in ("abs", "neg", "p
 
 @handles_each(*_SPECIAL_METHODS)
 def through_special_method(function: Any, vm: Interpreter, owner: Any, *args: Any) -> Any:
+    if numbers.is_varying(owner) and function in (abs, operator.abs):
+        return numbers.operate("abs", owner)
+    if numbers.is_varying(owner) and function is operator.index and numbers.kind_of(owner) is int:
+        return owner
     return protocols.invoke(vm, owner, f"__{_SPECIAL_METHODS[function]}__", *args)
 
 
 @handles_each(int, float, str)
 def convert(kind: type, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and kind is not str and tensors.holds_one_number(args[0]):
+        args = (tensors.recorded(vm, args[0].item),)
+    if len(args) == 1 and not kwargs and kind is not str and numbers.is_varying(args[0]):
+        return (
+            args[0] if numbers.kind_of(args[0]) is kind else numbers.operate("trunc" if kind is int else "float", *args)
+        )
     if len(args) == 1 and not kwargs and type(args[0]) not in ATOM_TYPES:
         method = attributes.special_method(vm, args[0], f"__{kind.__name__}__")
         if method is not MISSING:
             return vm.call(method)
     return pure(kind, vm, *args, **kwargs)
+
+
+@handles_each(math.floor, math.ceil, math.trunc)
+def to_whole(function: Any, vm: Interpreter, number: Any) -> Any:
+    return numbers.operate(function.__name__, number) if numbers.is_varying(number) else MISSING
+
+
+@handles(numpy.ufunc.__call__)
+def call_ufunc(vm: Interpreter, ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On numbers it is pure. Arrays are left to a break."""
+    is_scalar = all(numbers.is_number(arg) or isinstance(arg, numpy.generic) for arg in args)
+    return pure(vm.heap.pin(ufunc), vm, *args) if is_scalar and not kwargs else MISSING
+
+
+@handles(threading.Lock)
+def make_lock(vm: Interpreter) -> Any:
+    return threading.Lock()
 
 
 @handles(bool, operator.truth)
@@ -63,7 +93,9 @@ def to_bool(vm: Interpreter, value: Any = False) -> bool:
 @handles(format)
 def format_value(vm: Interpreter, value: Any, spec: str = "") -> Any:
     return (
-        natively(format, value, spec) if type(value) in ATOM_TYPES else protocols.invoke(vm, value, "__format__", spec)
+        natively(format, *by_value(vm, (value, spec)))
+        if type(value) in ATOM_TYPES
+        else protocols.invoke(vm, value, "__format__", spec)
     )
 
 
@@ -220,17 +252,13 @@ def exception_info(vm: Interpreter) -> Any:
     return None, None, None
 
 
-# Context variables. What the program sets is kept aside, and it must have reset them all by the time it returns.
-
-
-class _Token(NamedTuple):
-    earlier: Any
+# Context variables. What the program sets is kept aside, and is set for real only if it outlasts the capture.
 
 
 @handles(contextvars.ContextVar.get)
 def get_variable(vm: Interpreter, variable: Any, default: Any = MISSING) -> Any:
     if as_key(vm, variable) in vm.context:
-        return vm.context[variable]
+        return vm.context[variable].value
     if vm.heap.query(_has_value, variable, default is MISSING):
         return vm.heap.query(contextvars.ContextVar.get, variable)
     if default is MISSING:
@@ -247,15 +275,14 @@ def _has_value(variable: Any, counting_default: bool) -> bool:
 
 @handles(contextvars.ContextVar.set)
 def set_variable(vm: Interpreter, variable: Any, value: Any) -> Any:
-    token = _Token(vm.context.get(as_key(vm, variable), MISSING))
-    vm.context[variable] = value
+    token = vm.context[variable] = Token(variable, value, vm.context.get(as_key(vm, variable)))
     return token
 
 
 @handles(contextvars.ContextVar.reset)
 def reset_variable(vm: Interpreter, variable: Any, token: Any) -> None:
-    if type(token) is not _Token:
+    if type(token) is not Token:
         raise Unsupported("a context variable is reset with a token from outside the call")
     vm.context[variable] = token.earlier
-    if token.earlier is MISSING:
+    if token.earlier is None:
         del vm.context[variable]

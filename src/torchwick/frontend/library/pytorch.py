@@ -9,11 +9,11 @@ import torch
 from torchwick import torch_private
 from torchwick.dispatch import hooks
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, protocols, tensors
+from torchwick.frontend import attributes, bodies, numbers, protocols, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.modes import AUTOCAST_FUNCTIONS
 from torchwick.frontend.plain import by_value
-from torchwick.frontend.values import MISSING, natively
+from torchwick.frontend.values import MISSING, TailCall, natively
 from torchwick.ops import own
 
 if TYPE_CHECKING:
@@ -44,7 +44,10 @@ def pure(function: Any, vm: Interpreter, *args: Any) -> Any:
 
 @handles(torch.Size)
 def make_size(vm: Interpreter, sizes: Any = ()) -> Any:
-    return natively(torch.Size, by_value(vm, protocols.all_items(vm, sizes)))
+    return natively(
+        torch.Size,
+        [size if numbers.is_varying(size) else by_value(vm, size) for size in protocols.all_items(vm, sizes)],
+    )
 
 
 @handles(torch.is_grad_enabled)
@@ -127,4 +130,4 @@ def call_module(vm: Interpreter, module: Any, /, *args: Any, **kwargs: Any) -> A
     for owner, tables in ((namespace, torch_private.MODULE_HOOK_TABLES), (shared, torch_private.GLOBAL_HOOK_TABLES)):
         if not vm.shadows.all_empty(owner, tables):
             return MISSING
-    return vm.call(attributes.get_attribute(vm, module, "forward"), *args, **kwargs)
+    return TailCall(attributes.get_attribute(vm, module, "forward"), args, kwargs)

@@ -1,0 +1,74 @@
+"""The loop that runs frames. One kind of machine captures what they do, and the other just does it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchwick.frontend.frames import Frame
+from torchwick.frontend.values import MISSING, Raised
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.frame: Frame | None = None
+        self.handling: BaseException | None = None  # as `sys.exception()` would say
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def step(self, frame: Frame) -> bool | None:
+        """Runs one instruction. True ends the frame's turn, with its result on top of its stack."""
+        raise NotImplementedError
+
+    def run(self, frame: Frame, error: BaseException | None = None) -> Any:
+        """Runs a frame until it returns or yields, first raising `error` in it if there is one."""
+        frame.caller, self.frame, step = self.frame, frame, self.step
+        try:
+            while True:
+                try:
+                    if error is not None:
+                        raise Raised(error)
+                    while not step(frame):
+                        pass
+                    return frame.stack.pop()
+                except Raised as raised:
+                    error = None
+                    if not self.unwind(frame, raised):
+                        raise
+        except BaseException as escaping:
+            self.note_escape(escaping)
+            raise
+        finally:
+            self.frame = frame.caller
+
+    def note_escape(self, escaping: BaseException) -> None:
+        """Called while the frame that it leaves is still the present one."""
+
+    def resume(self, frames: Sequence[Frame]) -> Any:
+        """Finishes a chain of frames, in which each waits for the result of the next."""
+        for caller, frame in zip((None, *frames), frames):
+            frame.caller = caller
+        result, raised = MISSING, None
+        for frame in reversed(frames):
+            self.frame = frame.caller
+            frame.stack += [] if result is MISSING else [result]
+            try:
+                result, raised = self.run(frame, raised and raised.error), None
+            except Raised as escaped:
+                result, raised = MISSING, escaped
+        if raised:
+            raise raised
+        return result
+
+    def unwind(self, frame: Frame, raised: Raised) -> bool:
+        """Moves to the frame's handler for the exception, if it has one."""
+        if raised.error.__context__ is None and raised.error is not self.handling:
+            raised.error.__context__ = self.handling
+        raised.frame = raised.frame or frame
+        handler = frame.program.handler_at(frame.position - 1)
+        if handler is not None:
+            del frame.stack[handler.depth :]
+            frame.stack += [frame.position, raised.error] if handler.pushes_position else [raised.error]
+            frame.position = handler.target
+        return handler is not None

@@ -1,0 +1,74 @@
+"""Keeps numbers and sizes that come from data inside the graph.
+
+Each becomes a symbol, which needs an example. So the graph so far is run once, on the call's own tensors. Whatever the
+capture then assumes about the symbol is checked in the middle of the graph, which fails without effect if it is wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from torchwick import torch_private
+from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.randomness import RandomState
+from torchwick.dispatch.replay import replay_subgraph
+from torchwick.dispatch.schema import behaviour
+from torchwick.dispatch.tracing import Tracing
+from torchwick.errors import NeedsData
+from torchwick.frontend.heap import Heap
+from torchwick.ir.graph import Value, leaves, map_leaves
+from torchwick.ir.symbolic import Symbolic, example_of
+from torchwick.ir.types import TensorType
+from torchwick.ops import own
+from torchwick.ops.table import aten
+
+_MOST_PEEKS = 16  # each runs the graph again
+
+
+class Peeking:
+    def __init__(self, below: Handler, tracing: Tracing, heap: Heap, allowed: bool) -> None:
+        self.below, self._tracing, self._heap, self._allowed = below, tracing, heap, allowed
+        self.count = 0
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            return self.below.handle(op, args, kwargs)
+        except NeedsData:
+            has_effects = any(
+                getattr(node.op, "namespace", "aten") != "aten" for node in self._tracing.graph.all_nodes()
+            )
+            if not self._allowed or self.count == _MOST_PEEKS or has_effects or behaviour(op).writes:
+                raise
+        self.count += 1
+        example, scope = self._example(op, args, kwargs), self._tracing.scope
+        if op is aten._local_scalar_dense.default and type(example) in (int, float) and math.isfinite(example):
+            return scope.symbol(example)
+        if not any(True for _ in leaves(torch.Tensor, example)):
+            raise NeedsData(op)
+        return map_leaves(
+            torch.Tensor, lambda real: FakeTensor.of_type(TensorType.of(real).with_symbols(scope)), example
+        )
+
+    def _example(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        operands = map_leaves(torch.Tensor, self._tracing.value_of, (args, kwargs))
+        graph = dataclasses.replace(self._tracing.graph, outputs=list(leaves(Value, operands)))
+        written = written_inputs(graph)
+        arguments = [
+            map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in graph.all_nodes()
+        ]
+        state = RandomState.used_by(arguments)
+        try:
+            with torch_private.modes_set_aside(), torch_private.autocast_disabled(), torch.no_grad():
+                reals = [older.value.detach() for older in self._heap.inputs]
+                reals = [own.exact_copy(real) if value in written else real for real, value in zip(reals, graph.inputs)]
+                found = dict(zip(graph.outputs, replay_subgraph(graph)(*reals, *map(example_of, graph.outer_symbols))))
+                args, kwargs = map_leaves(Symbolic, example_of, map_leaves(Value, found.__getitem__, operands))
+                return op(*args, **kwargs)
+        finally:
+            state.restore()

@@ -51,6 +51,6 @@ class Lowering(Decomposing):
         precondition = PRIMITIVES[op].precondition if op in PRIMITIVES else None
         if precondition and covers(op, args, kwargs):
             with self._dispatcher:
-                if (holds := precondition(*args, **kwargs)) is not None:
+                if (holds := precondition(*map_leaves(Symbolic, for_torch, args), **kwargs)) is not None:
                     own.check(holds.all() if holds.ndim else holds)
         return self.below.handle(op, args, kwargs)

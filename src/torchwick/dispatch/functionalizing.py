@@ -19,6 +19,8 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.inference import covers
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
+from torchwick.ir.sizes import known_at_most, known_equal
+from torchwick.ir.symbolic import specialised
 from torchwick.ir.types import TensorType
 from torchwick.ops import own
 from torchwick.ops.movement import copied_as
@@ -113,7 +115,7 @@ class Functionalizing:
         return alias.value
 
     def _window(self, whole: FakeTensor, type: TensorType) -> FakeTensor:
-        if whole.tensor_type == type:
+        if known_equal(whole.tensor_type, type):
             return whole
         window: FakeTensor = self.below.handle(own.window, (whole, type.shape, type.strides, type.offset), {})
         return window
@@ -139,7 +141,7 @@ class Functionalizing:
             others = [operand for operand in operands if self._alias(operand).cell is self._alias(target).cell]
             types = [operand.tensor_type for operand in others]
             types.remove(target.tensor_type)
-            if any(_intersect(target.tensor_type, t) and not (in_step and t == target.tensor_type) for t in types):
+            if any(not (in_step and t == target.tensor_type) and _intersect(target.tensor_type, t) for t in types):
                 raise Unsupported("an op writes to memory that it also reads")
 
     def _write(self, target: FakeTensor, source: FakeTensor, is_fresh: bool) -> None:
@@ -150,8 +152,8 @@ class Functionalizing:
         if cell.is_shared:
             raise Unsupported("a write goes to a tensor that a branch or a loop may have passed on")
         cell.counts_writes |= not alias.through_data
-        if whole.is_dense and type.numel == whole.numel and not type.offset:
-            if not is_fresh or source.tensor_type != type:
+        if whole.is_dense and known_equal(type.numel, whole.numel) and not type.offset:
+            if not is_fresh or not known_equal(source.tensor_type, type):
                 with Dispatcher(Route(self.below)):
                     source = copied_as(source, type)
             cell.contents = self._window(source, whole)
@@ -161,6 +163,9 @@ class Functionalizing:
 
 
 def _intersect(first: TensorType, second: TensorType) -> bool:
+    if any(known_at_most(a.offset + a.span, b.offset) for a, b in ((first, second), (second, first))):
+        return False
+    first, second = first.map_sizes(specialised), second.map_sizes(specialised)
     memory = numpy.empty(max(first.offset + first.span, second.offset + second.span), numpy.uint8)
     one, other = (numpy.lib.stride_tricks.as_strided(memory[t.offset :], t.shape, t.strides) for t in (first, second))
     return bool(numpy.shares_memory(one, other))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,9 +82,15 @@ class ReplayWriter:
             self._lines.append(f"{self._pattern(node.result)} = parts")
         else:
             self._lines.append(f"{self._pattern(node.result)} = {call}")
-        self._bound.update(leaves(Symbolic, node.result))
+        for symbol in leaves(Symbolic, node.result):
+            self._bound.add(symbol)
+            if exact and symbol.bounds[0] > -math.inf:
+                cause = f"`{node.op}` must give at least {symbol.bounds[0]}"
+                self._require(f"{symbol} >= {symbol.bounds[0]}", _failure(cause, node.location))
         for value in node.outputs:
-            if exact:
+            if exact and value.type.is_symbolic:
+                self._match_type(value, _failure(f"`{node.op}` gave {value.type}, and now gives {{}}", node.location))
+            elif exact:
                 self.call(_require_type, self.names[value], self._constant(value.type))
             elif sized:
                 self._match_sizes(value, _failure(f"`{node.op}` gave {value.type}, and now gives {{}}", node.location))
@@ -111,6 +118,19 @@ class ReplayWriter:
                 self._require(f"{symbol} >= {symbol.bounds[0]}", _failure(cause, None), name)
         if len(new) < len(shape) or not shape:
             self._require(f"{name}.shape == {tuple_of(map(repr, shape))}", fail, name)
+
+    def _match_type(self, value: Value, fail: Callable[..., GuardFailed]) -> None:
+        """Binds the symbols that are new in a result, and checks all else about it."""
+        name, type = self.names[value], value.type
+        self._match_sizes(value, fail)
+        for dim, stride in enumerate[Any](type.strides):
+            if self._is_new(stride):
+                self._bound.add(stride)
+                self._lines.append(f"{stride} = {name}.stride({dim})")
+                self._require(f"{stride} >= {stride.bounds[0]}", fail, name)
+        sizes = ", ".join(tuple_of(map(repr, part)) for part in (type.shape, type.strides))
+        expected = f"{self._constant(type._replace(offset=0))}.viewed({sizes})"
+        self._require(f"{self._constant(_has_type)}({name}, {expected})", fail, name)
 
     def _bind_strides(self, value: Value) -> list[int]:
         """Gives the dimensions whose strides were known already."""
@@ -159,8 +179,12 @@ def _located(error: GuardFailed, location: Location | None) -> GuardFailed:
     return GuardFailed(describe(str(error), location, REMEDY))
 
 
+def _has_type(tensor: torch.Tensor, type: TensorType) -> bool:
+    found = TensorType.of(tensor, type.offset)
+    return found._replace(strides=type.strides) == type and (not type.numel or found.has_strides(type.strides))
+
+
 def _require_type(tensor: torch.Tensor, type: TensorType) -> None:
     """Later steps were planned for this type, and native ones would read outside the tensor if it had another."""
-    found = TensorType.of(tensor, type.offset)
-    if found._replace(strides=type.strides) != type or (type.numel and not found.has_strides(type.strides)):
-        raise RuntimeError(f"an op returned {found} where {type} was expected")
+    if not _has_type(tensor, type):
+        raise RuntimeError(f"an op returned {TensorType.of(tensor, type.offset)} where {type} was expected")

@@ -2,15 +2,20 @@
 
 There is no remainder: `x % n` is `x - n * (x // n)`. Splitting a dimension and joining it again therefore cancels by
 plain addition, which is what lets any chain of views collapse into one address.
+
+Extents, coefficients, divisors and so bounds may be symbolic. A rule then applies only where it is known to hold.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchwick.ir.interned import Interned
+from torchwick.ir.sizes import exact_quotient, known_at_most, known_equal, typical
+from torchwick.ir.symbolic import apply, divided
 from torchwick.ir.types import Size
 
 if TYPE_CHECKING:
@@ -33,20 +38,30 @@ class Atom(metaclass=Interned):
         return self.text
 
 
+def _last(extent: Size) -> Size:
+    return max(extent - 1, 0) if type(extent) is int else extent - 1
+
+
+def _floor(bound: Size, divisor: Size) -> Size:
+    """`bound // divisor`, as a polynomial where the next number is a multiple, as it is after a flattened range."""
+    following = None if type(bound) is type(divisor) is int else exact_quotient(bound + 1, divisor)
+    return 0 if known_equal(bound, 0) else bound // divisor if following is None else following - 1
+
+
 class Var(Atom):
     """A loop variable that counts from 0 up to `extent`."""
 
     def __init__(self, name: str, extent: Size) -> None:
         self.text, self.extent = name, extent
-        self.low, self.high = 0, max(extent - 1, 0)
+        self.low, self.high = 0, _last(extent)
         self.vars = frozenset([self])
 
 
 class Quotient(Atom):
     def __init__(self, dividend: Index, divisor: int) -> None:
         self.dividend, self.divisor = dividend, divisor
-        self.low, self.high = dividend.low // divisor, dividend.high // divisor
-        self.vars, self.text = dividend.vars, f"({dividend})//{divisor}"
+        self.low, self.high = _floor(dividend.low, divisor), _floor(dividend.high, divisor)
+        self.vars, self.text = dividend.vars, f"({dividend})//{_enclosed(divisor)}"
 
 
 class Computed(Atom):
@@ -54,7 +69,7 @@ class Computed(Atom):
 
     def __init__(self, value: Scalar, extent: Size) -> None:
         self.value, self.extent = value, extent
-        self.low, self.high = 0, max(extent - 1, 0)
+        self.low, self.high = 0, _last(extent)
         self.vars, self.text = value.vars, f"data<{extent}"
 
 
@@ -63,20 +78,46 @@ class Index(metaclass=Interned):
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self.low = constant + sum(factor * (atom.low if factor > 0 else atom.high) for atom, factor in terms)
-        self.high = constant + sum(factor * (atom.high if factor > 0 else atom.low) for atom, factor in terms)
         self.vars: frozenset[Var] = frozenset().union(*(atom.vars for atom, _ in terms))
+
+    @functools.cached_property
+    def low(self) -> Size:
+        return self._bound("min")
+
+    @functools.cached_property
+    def high(self) -> Size:
+        return self._bound("max")
+
+    def _bound(self, kind: str) -> Size:
+        total = self.constant
+        for atom, factor in self.terms:
+            rises = known_at_most(0, factor)
+            if rises or known_at_most(factor, 0):
+                total += factor * (atom.high if rises == (kind == "max") else atom.low)
+            else:
+                total += apply(kind, factor * atom.low, factor * atom.high)
+        return total
+
+    def is_within(self, extent: Size) -> bool:
+        """Whether it is known to lie in `range(extent)`."""
+        return known_at_most(0, self.low) and known_at_most(self.high + 1, extent)
+
+    @property
+    def is_static(self) -> bool:
+        return type(self.low) is type(self.high) is type(self.constant) is int and all(
+            type(factor) is int for _, factor in self.terms
+        )
 
     @staticmethod
     def of(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Index:
         factors: dict[Atom, int] = {}
         for atom, factor in terms:
             factors[atom] = factors.get(atom, 0) + factor
-        kept = sorted((term for term in factors.items() if term[1]), key=lambda term: term[0].text)
-        return Index(tuple(kept), constant)
+        kept = [term for term in factors.items() if type(term[1]) is not int or term[1]]
+        return Index(tuple(sorted(kept, key=lambda term: term[0].text)), constant)
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other)
         return Index.of(self.terms + other.terms, self.constant + other.constant)
 
@@ -94,24 +135,36 @@ class Index(metaclass=Interned):
 
     def __floordiv__(self, divisor: int) -> Index:
         whole, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
+        if (carry := rest._only_quotient(divisor)) is not None:
+            return whole + carry
         # (a * g + b) // (n * g) is a // n when 0 <= b < g.
-        for common in sorted({math.gcd(factor, divisor) for _, factor in rest.terms} - {1}, reverse=True):
+        commons = {_common_factor(factor, divisor) for _, factor in rest.terms} - {1}
+        for common in sorted(commons, key=lambda common: (typical(common), repr(common)), reverse=True):
             coarse, fine = rest._split(common)
-            if fine.low >= 0 and fine.high < common:
+            if fine.is_within(common):
                 return whole + coarse // (divisor // common)
         # (x // m + c) // n is (x + c * m) // (m * n).
-        inner, factor = rest.terms[0]
-        if len(rest.terms) == 1 and factor == 1 and isinstance(inner, Quotient):
+        inner, factor = rest.terms[0] if len(rest.terms) == 1 else (None, 0)
+        if isinstance(inner, Quotient) and known_equal(factor, 1):
             return whole + (inner.dividend + rest.constant * inner.divisor) // (inner.divisor * divisor)
         return whole + Quotient(rest, divisor).index
 
+    def _only_quotient(self, divisor: Size) -> Size | None:
+        """The quotient, if it is known to be the same at every point."""
+        if type(divisor) is int and self.is_static:
+            return self.low // divisor if self.low // divisor == self.high // divisor else None
+        if not self.terms and not self.is_within(divisor):
+            return self.constant // divisor
+        return next((carry for carry in (0, -1, 1) if (self - carry * divisor).is_within(divisor)), None)
+
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest`, such that self is `whole * divisor + rest`."""
-        whole = tuple((atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0)
-        rest = tuple((atom, factor) for atom, factor in self.terms if factor % divisor)
-        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+        quotients = [(atom, factor, exact_quotient(factor, divisor)) for atom, factor in self.terms]
+        whole = tuple((atom, quotient) for atom, _, quotient in quotients if quotient is not None)
+        rest = tuple((atom, factor) for atom, factor, quotient in quotients if quotient is None)
+        split: Any = divmod if type(self.constant) is type(divisor) is int else divided
+        times, left = split(self.constant, divisor)
+        return Index(whole, times), Index(rest, left)
 
     def stride(self, var: Var) -> int | None:
         """How far one step of `var` moves the index, or None when the steps are uneven."""
@@ -145,8 +198,18 @@ class Index(metaclass=Interned):
         return found
 
     def __repr__(self) -> str:
-        parts = [atom.text if factor == 1 else f"{factor}*{atom.text}" for atom, factor in self.terms]
-        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
+        parts = [atom.text if known_equal(n, 1) else f"{_enclosed(n)}*{atom.text}" for atom, n in self.terms]
+        return " + ".join(parts if parts and known_equal(self.constant, 0) else [*parts, str(self.constant)])
+
+
+def _enclosed(number: Size) -> str:
+    return f"({number})" if " " in str(number) else str(number)
+
+
+def _common_factor(factor: Size, divisor: Size) -> Size:
+    if type(factor) is type(divisor) is int:
+        return math.gcd(factor, divisor)
+    return factor if known_at_most(1, factor) and exact_quotient(divisor, factor) is not None else 1
 
 
 ZERO = Index((), 0)
@@ -162,10 +225,9 @@ def combine(point: Sequence[Index], strides: Sequence[Size], offset: Size = 0) -
 def locate(address: Index, shape: Sequence[Size], strides: Sequence[Size]) -> Point:
     """The inverse of `combine`, for a layout without overlap."""
     point = [ZERO] * len(shape)
-    for dim in sorted(range(len(shape)), key=lambda dim: -strides[dim]):
-        if shape[dim] > 1:
-            point[dim] = address // strides[dim]
-            address = address - point[dim] * strides[dim]
+    for dim in sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -strides[dim]):
+        point[dim] = address // strides[dim]
+        address = address - point[dim] * strides[dim]
     return tuple(point)
 
 

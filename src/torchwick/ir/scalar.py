@@ -14,6 +14,8 @@ import torch
 
 from torchwick.ir.index import Index, Point, Var
 from torchwick.ir.interned import Interned
+from torchwick.ir.sizes import known_at_most
+from torchwick.ir.symbolic import Symbolic
 
 Number = bool | int | float
 
@@ -34,6 +36,7 @@ class Scalar(metaclass=Interned):
     """`op` applied to `args`. Besides the arithmetic ops, these carry a `detail`:
 
     const     the number's text, which keeps -0.0 apart from 0.0
+    number    a `Symbolic`, whose value arrives with the call
     index     an `Index`, as a number; `nonneg` tests one
     load      (source, point): an element of a tensor or, once scheduled, a cell of a buffer. Its arg is its mask.
     reduce    (kind, variables); `dot` is a sum of products that keeps its two factors apart
@@ -107,11 +110,14 @@ class Scalar(metaclass=Interned):
 
     def __repr__(self) -> str:
         parts = [*map(repr, self.args), *([] if self.detail is None else [str(self.detail)])]
-        return str(self.detail) if self.op in ("const", "index") else f"{self.op}({', '.join(parts)})"
+        return str(self.detail) if self.op in ("const", "number", "index") else f"{self.op}({', '.join(parts)})"
 
 
-def const(number: Number, dtype: torch.dtype) -> Scalar:
+def const(number: Number | Symbolic, dtype: torch.dtype) -> Scalar:
     """A number converted as C would convert it: integers wrap."""
+    if isinstance(number, Symbolic):
+        given = Scalar("number", torch.float64 if type(number.example) is float else torch.int64, (), number)
+        return given.to(working_dtype(dtype)).to(dtype)
     if dtype == torch.bool:
         number = int(bool(number))
     elif dtype in INTEGERS:
@@ -163,9 +169,9 @@ def both(first: Scalar, second: Scalar) -> Scalar:
 
 
 def nonneg(index: Index) -> Scalar:
-    if index.low >= 0 or index.high < 0:
-        return TRUE if index.low >= 0 else FALSE
-    return Scalar("nonneg", torch.bool, (), index)
+    if known_at_most(0, index.low):
+        return TRUE
+    return FALSE if known_at_most(index.high, -1) else Scalar("nonneg", torch.bool, (), index)
 
 
 def within(index: Index, extent: int) -> Scalar:

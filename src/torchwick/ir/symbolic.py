@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class Scope:
         self.on_guard = on_guard
         self._numbers = itertools.count()
         self._assumed: set[str] = set()
+        self.facts: list[Symbolic] = []  # the conditions assumed, in order
+        self.results: dict[tuple[Any, ...], Any] = {}  # of operations on integers, which repeat a great deal
 
     def symbol(self, example: Any, low: float = -math.inf) -> Any:
         symbol = Symbolic(self, f"s{next(self._numbers)}", example, (), (low, math.inf))
@@ -46,11 +48,17 @@ class Scope:
     def assume(self, condition: Symbolic) -> None:
         if condition.text not in self._assumed:
             self._assumed.add(condition.text)
+            self.facts.append(condition)
             self.on_guard(condition)
 
 
 def _arithmetic(op: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
-    return (lambda self, other: apply(op, other, self)) if swapped else (lambda self, other: apply(op, self, other))
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, Symbolic | int | float):
+            return NotImplemented
+        return apply(op, other, self) if swapped else apply(op, self, other)
+
+    return method
 
 
 def _decided(op: str) -> Callable[[Any, Any], Any]:
@@ -65,7 +73,7 @@ def _decided(op: str) -> Callable[[Any, Any], Any]:
 class Symbolic:
     """`text` is a Python expression. It is canonical, so it also serves as the identity."""
 
-    __slots__ = ("_hash", "bounds", "comparison", "example", "scope", "symbols", "terms", "text")
+    __slots__ = ("_hash", "bounds", "comparison", "example", "operation", "scope", "symbols", "terms", "text")
 
     def __init__(
         self, scope: Scope, text: str, example: Any, parts: Iterable[Any], bounds: tuple[float, float] | None = None
@@ -75,6 +83,7 @@ class Symbolic:
         self.symbols: frozenset[Symbolic] = frozenset().union(*(p.symbols for p in parts if type(p) is Symbolic))
         self.terms: Terms | None = None  # of a polynomial that is more than one atom
         self.comparison: tuple[str, Any, Any] | None = None  # of integers
+        self.operation: tuple[str, tuple[Any, ...]] | None = None  # of what is neither a symbol nor a polynomial
         self._hash = hash((id(scope), text))
 
     @property
@@ -148,17 +157,33 @@ def apply(op: str, *operands: Any) -> Any:
     if scope is None:
         return example
     if op in _ON_INTEGERS and type(examples[0]) is type(examples[1]) is int:
-        return _ON_INTEGERS[op](scope, op, example, *operands)
+        key = op, *[operand.text if type(operand) is Symbolic else operand for operand in operands]
+        if key not in scope.results:
+            scope.results[key] = _ON_INTEGERS[op](scope, op, example, *operands)
+        return scope.results[key]
     if op in ("and_", "or_") and bool in map(type, operands) and type(example) is bool:
         known, other = operands if type(operands[0]) is bool else operands[::-1]
         return other if known == (op == "and_") else known
     return _opaque(scope, op, example, operands)
 
 
+def substituted(number: Any, values: Mapping[Symbolic, Any]) -> Any:
+    """With some symbols replaced."""
+    if type(number) is not Symbolic or number.symbols.isdisjoint(values):
+        return number
+    if number.terms:
+        products = ((factor, *(substituted(atom, values) for atom in atoms)) for atoms, factor in number.terms.items())
+        return sum(map(math.prod, products))
+    if number.operation:
+        return apply(number.operation[0], *(substituted(operand, values) for operand in number.operation[1]))
+    return values.get(number, number)
+
+
 def _opaque(scope: Scope, op: str, example: Any, operands: Any, bounds: tuple[float, float] | None = None) -> Symbolic:
-    if op not in _INFIX:
-        return Symbolic(scope, f"{op}({', '.join(map(repr, operands))})", example, operands, bounds)
-    return Symbolic(scope, f" {_INFIX[op]} ".join(map(_enclosed, operands)), example, operands, bounds)
+    text = f" {_INFIX[op]} ".join(map(_enclosed, operands)) if op in _INFIX else f"{op}({str(list(operands))[1:-1]})"
+    result = Symbolic(scope, text, example, operands, bounds)
+    result.operation = op, tuple(operands)
+    return result
 
 
 def _enclosed(number: Any) -> str:
@@ -189,18 +214,26 @@ def _polynomial(scope: Scope, summands: Iterable[tuple[Monomial, int]]) -> Any:
         return terms.get((), 0)
     if len(kept) == 1 and len(kept[0][0]) == kept[0][1] == 1:
         return kept[0][0][0]
-    example, low, high = 0, 0.0, 0.0
-    for monomial, factor in kept:
-        example += factor * math.prod(atom.example for atom in monomial)
-        if all(atom.bounds[0] >= 0 for atom in monomial):
-            ends = [factor * math.prod(atom.bounds[0] for atom in monomial), factor * (math.inf if monomial else 1)]
-            low, high = low + min(ends), high + max(ends)
-        else:
-            low, high = -math.inf, math.inf
+    example = sum(factor * math.prod(atom.example for atom in monomial) for monomial, factor in kept)
     text = " + ".join(_spelled(*term) for term in kept).replace("+ -", "- ")
-    polynomial = Symbolic(scope, text, example, [atom for monomial, _ in kept for atom in monomial], (low, high))
+    polynomial = Symbolic(scope, text, example, [atom for monomial, _ in kept for atom in monomial], _range_of(kept))
     polynomial.terms = dict(kept)
     return polynomial
+
+
+def _range_of(terms: list[tuple[Monomial, int]]) -> tuple[float, float]:
+    """Expands each atom as its least value plus an excess. If no term then falls, no excess gives the least."""
+    if any(atom.bounds[0] == -math.inf for monomial, _ in terms for atom in monomial):
+        return -math.inf, math.inf
+    excesses: dict[tuple[str, ...], float] = {}
+    for monomial, factor in terms:
+        for picks in itertools.product((False, True), repeat=len(monomial)):
+            key = tuple(atom.text for atom, pick in zip(monomial, picks) if pick)
+            weight = math.prod(int(atom.bounds[0]) for atom, pick in zip(monomial, picks) if not pick)
+            excesses[key] = excesses.get(key, 0) + factor * weight
+    corner = excesses.pop(())
+    rises, falls = max(excesses.values()) > 0, min(excesses.values()) < 0
+    return -math.inf if falls else corner, math.inf if rises else corner
 
 
 def _sum(scope: Scope, op: str, example: int, left: Any, right: Any) -> Any:
@@ -218,10 +251,26 @@ def _product(scope: Scope, op: str, example: int, left: Any, right: Any) -> Any:
     return _polynomial(scope, [(tuple(sorted(a + b, key=repr)), m * n) for (a, m), (b, n) in pairs])
 
 
-def _divided(scope: Scope, dividend: Any, divisor: Any) -> tuple[Any, Any]:
+def divided(dividend: Any, divisor: Any) -> tuple[Any, Any]:
     """A quotient and a rest. The quotient has the terms that the divisor goes into exactly."""
-    if len(_terms(divisor)) > 1:
-        return (1, 0) if is_same(dividend, divisor) else (0, dividend)
+    scope = (dividend if type(dividend) is Symbolic else divisor).scope
+    key = "divided", repr(dividend), repr(divisor)
+    if key not in scope.results:
+        scope.results[key] = (_by_sum if len(_terms(divisor)) > 1 else _by_term)(scope, dividend, divisor)
+    parts: tuple[Any, Any] = scope.results[key]
+    return parts
+
+
+def _by_sum(scope: Scope, dividend: Any, divisor: Any) -> tuple[Any, Any]:
+    """Long division, kept only if it comes out even."""
+    leading = max(_terms(divisor).items(), key=lambda term: (len(term[0]), [atom.text for atom in term[0]]))
+    whole, rest = 0, dividend
+    while not is_same(part := _by_term(scope, rest, _polynomial(scope, [leading]))[0], 0):
+        whole, rest = whole + part, rest - part * divisor
+    return (whole, 0) if is_same(rest, 0) else (0, dividend)
+
+
+def _by_term(scope: Scope, dividend: Any, divisor: Any) -> tuple[Any, Any]:
     ((atoms, step),) = _terms(divisor).items()
     whole, rest = [], []
     for monomial, factor in _terms(dividend).items():
@@ -233,7 +282,7 @@ def _divided(scope: Scope, dividend: Any, divisor: Any) -> tuple[Any, Any]:
 
 
 def _division(scope: Scope, op: str, example: int, dividend: Any, divisor: Any) -> Any:
-    (whole, rest), (least, most) = _divided(scope, dividend, divisor), _bounds(divisor)
+    (whole, rest), (least, most) = divided(dividend, divisor), _bounds(divisor)
     if least < 1:
         return _opaque(scope, op, example, (dividend, divisor))
     if type(rest) is int and (type(divisor) is int or 0 <= rest < least):
@@ -253,7 +302,7 @@ def _sign_bounds(scope: Scope, left: Any, right: Any) -> tuple[float, float]:
     common = Counter(atom for atom in next(iter(_terms(difference))) if atom.bounds[0] > 0)
     for monomial in _terms(difference):
         common &= Counter(monomial)
-    return _bounds(_divided(scope, difference, math.prod(common.elements()))[0] if common else difference)
+    return _bounds(divided(difference, math.prod(common.elements()))[0] if common else difference)
 
 
 def _comparison(scope: Scope, op: str, example: bool, left: Any, right: Any) -> Any:

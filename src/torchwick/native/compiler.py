@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchwick.ir.graph import Graph, Node, Value
+from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.native.executable import NativeCall
 from torchwick.native.partition import Stretch, partition
 from torchwick.native.target import Target
@@ -23,11 +23,11 @@ def compile_graph(graph: Graph, target: Target) -> Graph:
 
     for step in steps:
         if isinstance(step, Stretch):
-            nodes[Node(calls[step], tuple(step.inputs), {}, tuple(step.outputs))] = None
+            nodes[Node(calls[step], (*step.inputs, *calls[step].symbols), {}, tuple(step.outputs))] = None
         else:
             for value in step.inputs:
                 take_view(value)
             nodes[step] = None
-    for value in graph.outputs:
+    for value in leaves(Value, graph.outputs):
         take_view(value)
     return graph.with_nodes(list(nodes))

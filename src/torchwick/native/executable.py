@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from torchwick import torch_private
 from torchwick.ir.graph import Value
+from torchwick.ir.symbolic import FUNCTIONS, Symbolic
 from torchwick.native import threads, workspace
 from torchwick.native.codegen.driver import Entry, entry_code
 from torchwick.native.jit import jit_for
@@ -21,45 +21,66 @@ from torchwick.ops.own import OwnOp
 from torchwick.ops.table import aten
 from torchwick.pysource import FunctionWriter, tuple_of
 
+# The wrapper sees only plain numbers, for which the builtins are much faster.
+_FUNCTIONS = FUNCTIONS | {"max": max, "min": min, "float": float}
+
 
 class NativeCall(OwnOp):
+    """Its arguments are the stretch's inputs, and then the values of `symbols`."""
+
     is_native = True
 
     def __init__(self, stretch: Stretch, roots: Roots, target: Target) -> None:
         plan = schedule(stretch, roots, target)
         self.kernel_count = len(plan.launches)
-        run = None
+        wrapper = _Wrapper(stretch, roots)
         if plan.launches:
             entry = entry_code(plan, target, has_team=bool(threads.openmp_symbols()))
-            run = jit_for(target).builtin(entry.function)
-            run = functools.partial(_run_with_workspace, entry, run) if entry.takes_workspace else run
-        super().__init__(_wrapper(stretch, roots, plan.tensors, run), "torchwick.native")
+            wrapper.call(jit_for(target).builtin(entry.function), entry, plan.tensors)
+        self.symbols = sorted(wrapper.symbols, key=repr)
+        super().__init__(wrapper.finish(self.symbols), "torchwick.native")
 
 
-def _run_with_workspace(entry: Entry, builtin: Callable[..., bool], *addresses: int) -> bool:
+def _run_with_workspace(builtin: Callable[..., bool], arena_bytes: int, scratch_bytes: int, *arguments: Any) -> bool:
     team = threads.team_size()
-    memory = workspace.borrow(entry.arena_bytes + team * entry.scratch_bytes)
-    held = builtin(*addresses, memory.address, team)
+    memory = workspace.borrow(arena_bytes + team * scratch_bytes)
+    held = builtin(*arguments, memory.address, team)
     workspace.give_back(memory)
     return held
 
 
-def _wrapper(stretch: Stretch, roots: Roots, tensors: list[Value], run: Any) -> Callable[..., Any]:
-    writer = FunctionWriter("native")
-    names = {value: f"t{number}" for number, value in enumerate(stretch.inputs + stretch.outputs)}
-    targets = [node.args[0] for node in stretch.nodes if node.op is aten.copy_.default]
-    written = {*stretch.outputs, *(roots[target] for target in targets)}
-    for value in stretch.outputs:
-        shape, strides, dtype = map(writer.constant, (value.type.shape, value.type.strides, value.type.dtype))
-        writer.lines.append(
-            f"{names[value]} = {writer.constant(torch.empty_strided)}({shape}, {strides}, dtype={dtype})"
-        )
-    if run is not None:
+class _Wrapper:
+    """Writes the Python function that allocates the outputs and calls the machine code."""
+
+    def __init__(self, stretch: Stretch, roots: Roots) -> None:
+        self._stretch, self._roots = stretch, roots
+        self._writer = writer = FunctionWriter("native", _FUNCTIONS)
+        self._names = {value: f"t{number}" for number, value in enumerate(stretch.inputs + stretch.outputs)}
+        self._targets = [node.args[0] for node in stretch.nodes if node.op is aten.copy_.default]
+        self.symbols: set[Symbolic] = set()
+        for value in stretch.outputs:
+            shape, strides = (tuple_of(map(self._number, part)) for part in (value.type.shape, value.type.strides))
+            allocate, dtype = writer.constant(torch.empty_strided), writer.constant(value.type.dtype)
+            writer.lines.append(f"{self._names[value]} = {allocate}({shape}, {strides}, dtype={dtype})")
+
+    def _number(self, number: Any) -> str:
+        self.symbols.update(number.symbols if type(number) is Symbolic else ())
+        return repr(number)
+
+    def call(self, builtin: Callable[..., bool], entry: Entry, tensors: list[Value]) -> None:
+        writer, written = self._writer, {*self._stretch.outputs, *(self._roots[target] for target in self._targets)}
         # Asking for a writable address would make a copy-on-write tensor copy itself.
-        addresses = [f"{names[value]}.{'' if value in written else 'const_'}data_ptr()" for value in tensors]
-        writer.lines.append(f"if not {writer.constant(run)}({', '.join(addresses)}):")
+        addresses = [f"{self._names[value]}.{'' if value in written else 'const_'}data_ptr()" for value in tensors]
+        function, arguments = writer.constant(builtin), [*map(self._number, entry.numbers), *addresses]
+        if entry.takes_workspace:
+            arguments = [function, self._number(entry.arena_bytes), self._number(entry.scratch_bytes), *arguments]
+            function = writer.constant(_run_with_workspace)
+        writer.lines.append(f"if not {function}({', '.join(arguments)}):")
         writer.lines.append(" raise RuntimeError('a check on the data failed')")
-    if counted := [names[target] for target in targets if target is roots[target]]:
-        writer.lines.append(f"{writer.constant(torch_private.increment_versions)}({tuple_of(counted)})")
-    writer.lines.append(f"return {tuple_of(names[value] for value in stretch.outputs)}")
-    return writer.build(names[value] for value in stretch.inputs)
+
+    def finish(self, symbols: list[Symbolic]) -> Callable[..., Any]:
+        writer, names = self._writer, self._names
+        if counted := [names[target] for target in self._targets if target is self._roots[target]]:
+            writer.lines.append(f"{writer.constant(torch_private.increment_versions)}({tuple_of(counted)})")
+        writer.lines.append(f"return {tuple_of(names[value] for value in self._stretch.outputs)}")
+        return writer.build([*(names[value] for value in self._stretch.inputs), *map(repr, symbols)])

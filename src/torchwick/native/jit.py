@@ -14,6 +14,7 @@ from torchwick.native.codegen.builder import Function
 from torchwick.native.target import Target
 
 _PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
+_NUMBER_API = ("PyLong_AsLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
 _METH_FASTCALL = 0x80
 
 
@@ -50,7 +51,7 @@ class Jit:
     def __init__(self, target: Target) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        for name in _PYTHON_API:
+        for name in _PYTHON_API + _NUMBER_API:
             llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         for name, address in threads.openmp_symbols().items():
             llvm.add_symbol(name, address)

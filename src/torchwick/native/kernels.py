@@ -7,6 +7,7 @@ argument, so two kernels that do the same to different buffers are equal, and ar
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -36,7 +37,8 @@ class Kernel:
     @property
     def work(self) -> int:
         """A rough count of scalar operations."""
-        return sum(volume(scalar.vars) * volume(scalar.bound) for scalar in self.walk())
+        loops = Counter(scalar.vars.union(scalar.bound) for scalar in self.walk())
+        return sum(count * volume(variables) for variables, count in loops.items())
 
 
 @dataclass(frozen=True)

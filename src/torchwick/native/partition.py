@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from torchwick.dispatch.inference import is_covered
-from torchwick.ir.graph import Graph, Node, Value
+from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.native.views import Roots, is_plain_view
 from torchwick.ops.table import PRIMITIVES, Kind, aten
 
@@ -50,7 +50,7 @@ def _is_native(node: Node, used: set[Value]) -> bool:
 
 
 def _connect(steps: list[Node | Stretch], graph: Graph, roots: Roots) -> None:
-    needed = {roots[value] for value in graph.outputs}
+    needed = {roots[value] for value in leaves(Value, graph.outputs)}
     for step in reversed(steps):
         if isinstance(step, Node):
             needed.update(roots[value] for value in step.inputs)

@@ -7,6 +7,7 @@ import functools
 from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value
 from torchwick.ir.index import ZERO, Point, Var, combine, locate
+from torchwick.ir.sizes import known_equal
 from torchwick.ir.types import TensorType
 from torchwick.ops.table import PRIMITIVES, Kind
 
@@ -28,7 +29,7 @@ def find_roots(graph: Graph) -> Roots:
 
 def point_in_root(point: Point, view: TensorType, root: TensorType) -> Point:
     """The element of `root` that lies where this element of `view` does."""
-    if view == root:
+    if known_equal(view, root):
         return point
     variables, mapped = _view_map(view, root)
     values = dict(zip(variables, point))

@@ -25,6 +25,7 @@ def borrow(size: int) -> Workspace:
         workspace = _idle.pop()
         if workspace.size >= size:
             return workspace
+        size = max(size, workspace.size * 5 // 4)  # a need that grows with every call must not allocate on each
     except IndexError:
         pass
     memory = numpy.empty(size + CACHE_LINE, numpy.uint8)  # NumPy asks for huge pages when a block is large

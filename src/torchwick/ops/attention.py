@@ -9,6 +9,7 @@ import torch
 
 from torchwick.ir.index import Var
 from torchwick.ir.scalar import FLOATS, Scalar, working_dtype
+from torchwick.ir.symbolic import apply
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
 from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, require
@@ -68,6 +69,7 @@ class Attention:
         batch, head, position, feature = at.point
         other, depth = at.new_var(key.shape[2]), at.new_var(key.shape[3])
         shared_head, dtype = head // (query.shape[1] // key.shape[1]), working_dtype(query.dtype)
+        root = math.sqrt(depth.extent) if type(depth.extent) is int else apply("pow", depth.extent, 0.5)
         return Attending(
             other,
             depth,
@@ -75,6 +77,6 @@ class Attention:
             key[batch, shared_head, other.index, depth.index].to(dtype),
             value[batch, shared_head, other.index, feature].to(dtype),
             None if attn_mask is None else attn_mask[batch, head, position, other.index].to(dtype),
-            1 / math.sqrt(depth.extent) if scale is None else scale,
+            1 / root if scale is None else scale,
             causal,
         )

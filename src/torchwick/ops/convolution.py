@@ -35,7 +35,7 @@ class Window(NamedTuple):
             require(room >= 0)
             count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
             # A window that rounding up added must still start inside the input.
-            counts.append(count - (ceil_mode and (count - 1) * stride >= length + padding))
+            counts.append(count - int(ceil_mode and (count - 1) * stride >= length + padding))
         return tuple(counts)
 
     def sweep(self, at: At, x: Operand) -> tuple[list[Var], list[Index], Scalar]:

@@ -12,7 +12,7 @@ from torchwick.ir.scalar import FLOATS, Number, Scalar, const, value_of
 from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import CPU, Size, TensorType
 from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, aten, composite, none_negative, primitive, require
+from torchwick.ops.table import At, Call, Kind, aten, composite, none_negative, primitive, require, require_fits
 
 
 def require_plain(
@@ -23,7 +23,9 @@ def require_plain(
 
 def _filled_dtype(value: Number, dtype: torch.dtype | None) -> torch.dtype:
     """Also declines a value that does not fit the dtype."""
-    return Call(aten.full.default, ([], value), {"dtype": dtype}).probe()
+    dtype = Call(aten.full.default, ([], value), {"dtype": dtype}).probe()
+    require_fits(value, dtype)
+    return dtype
 
 
 @primitive(aten.full.default, kind=Kind.GATHER)
@@ -77,8 +79,8 @@ class Arange:
         return TensorType.dense(dtype, [count])
 
     @staticmethod
-    def element(at: At, start: Number, end: Number, step: Number = 1, **options: Any) -> Scalar:
-        if isinstance(start, int) and isinstance(step, int):
+    def element(at: At, start: Any, end: Any, step: Any = 1, **options: Any) -> Scalar:
+        if isinstance(example_of(start), int) and isinstance(example_of(step), int):
             return value_of(at.point[0] * step + start).to(at.type.dtype)
         return (value_of(at.point[0]).to(torch.float64) * step + start).to(at.type.dtype)
 

@@ -23,6 +23,7 @@ from torchwick.ops.table import (
     primitive,
     replaced,
     require,
+    require_fits,
     wrap_dim,
 )
 
@@ -129,6 +130,7 @@ class Pad:
         require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim)
         require(any(amount > 0 for amount in pad) or (x.is_contiguous and not x.looks_channels_last))
         Call(aten.full_like.default, (x, value), {}).probe()
+        require_fits(value, x.dtype)
         shape = list(x.shape)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
             require(shape[dim] + min(before, 0) + min(after, 0) > 0)

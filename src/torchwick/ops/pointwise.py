@@ -12,7 +12,8 @@ import torch
 
 from torchwick import torch_private
 from torchwick.ir.scalar import DTYPES, FLOATS, Number, Scalar, apply, call, const, where, working_dtype
-from torchwick.ir.symbolic import example_of
+from torchwick.ir.sizes import known_equal
+from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides, vmath
 from torchwick.ops.movement import shaped_like
@@ -29,6 +30,7 @@ from torchwick.ops.table import (
     miniature,
     primitive,
     require,
+    require_fits,
 )
 
 _NUMBER = TensorType.dense(torch.float64, ())
@@ -60,6 +62,11 @@ def pointwise(
             common = common_dtype(dtype, args)
             require(common in dtypes)
             require(not any(isinstance(arg, complex) for arg in (*args, *kwargs.values())))
+            for option in (*args[required:], *kwargs.values()):
+                require_fits(option, common)
+            if precondition and type(args[1]) is Symbolic and not common.is_floating_point:
+                require_fits(args[1], common)
+                require(args[1] != 0)  # a divisor, of which the probe tried only the example
             numbers = [_NUMBER for arg in args[:required] if not isinstance(arg, TensorType)]
             tensors = [converted(arg, common) for arg in args if isinstance(arg, TensorType)]
             return strides.elementwise(dtype, tensors + numbers)
@@ -107,12 +114,12 @@ def is_nan(x: Scalar) -> Scalar:
 
 @pointwise(*_variants("add"))
 def add(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
-    return a + (b if alpha == 1 else b * alpha)
+    return a + (b if known_equal(alpha, 1) else b * alpha)
 
 
 @pointwise(*_variants("sub"))
 def sub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
-    return a - (b if alpha == 1 else b * alpha)
+    return a - (b if known_equal(alpha, 1) else b * alpha)
 
 
 @composite(aten.rsub.Tensor)

@@ -7,6 +7,7 @@ types, or its exception, from eager's own kernel, and later runs on that kernel.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -63,6 +64,14 @@ class Call(NamedTuple):
         except Exception as error:
             raise Declined from error
         return dtype
+
+
+def require_fits(number: Any, dtype: torch.dtype) -> None:
+    """Eager rejects a number that overflows the dtype, but a probe tries only the example of a symbolic one."""
+    if type(number) is Symbolic and type(number.example) is not bool and dtype not in (torch.bool, torch.float64):
+        limits: Any = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        if type(number.example) is float or limits.max < 2**63 - 1:
+            require(limits.min <= number <= limits.max or (dtype.is_floating_point and abs(number) == math.inf))
 
 
 def miniature(type: TensorType) -> torch.Tensor:

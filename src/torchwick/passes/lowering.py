@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from torchwick import torch_private
+from torchwick.dispatch import schema
 from torchwick.dispatch.decomposing import Lowering
+from torchwick.dispatch.dispatcher import Args, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.functionalizing import Functionalizing
+from torchwick.dispatch.inference import covers
 from torchwick.dispatch.tracing import Tracing
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.symbolic import Symbolic, substituted
+from torchwick.ir.types import TensorType
+from torchwick.ops import own
 from torchwick.ops.table import aten
+from torchwick.passes.assumptions import solve_equalities
 from torchwick.passes.redundancy import merge_duplicates, remove_unused
 
 
@@ -24,21 +33,59 @@ def lower(graph: Graph) -> Graph:
     return graph
 
 
+class _Recalling:
+    """Gives a symbolic node that has no rule the result that it was captured with, and so keeps its symbols."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.node: Node | None = None
+        self._faking, self._solved = Faking(), solve_equalities(graph)
+
+    def solved(self, tree: Any) -> Any:
+        if not self._solved:
+            return tree
+        tree = map_leaves(TensorType, lambda type: type.map_sizes(self.solved), tree)
+        return map_leaves(Symbolic, lambda number: substituted(number, self._solved), tree)
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        node, about = self.node, schema.behaviour(op)
+        is_on_copies = isinstance(op, schema.OnCopies)
+        is_whole_node = node and node.op is (op.op if is_on_copies else op) and not about.is_view and not about.writes
+        if not (node and is_whole_node and not covers(op, args, kwargs) and _is_symbolic(node)):
+            return self._faking.handle(op, args, kwargs)
+        result = map_leaves(Value, lambda value: FakeTensor.of_type(self.solved(value.type)), node.result)
+        if not is_on_copies:
+            return result
+        targets = schema.written_arguments(node.op, args, kwargs)
+        copies = [FakeTensor.of_type(target.tensor_type._replace(offset=0)) for target in targets]
+        return schema.with_written_results(node.op, (), {}, result), copies
+
+
+def _is_symbolic(node: Node) -> bool:
+    numbers = leaves(Symbolic, (node.args, node.kwargs, node.result))
+    return any(True for _ in numbers) or any(value.type.is_symbolic for value in node.inputs + node.outputs)
+
+
 def _retrace(graph: Graph) -> Graph:
-    node: Node | None = None
-    tracing = Tracing(Faking(), lambda: node.location if node else None)
+    recalling = _Recalling(graph)
+    tracing = Tracing(recalling, lambda: recalling.node.location if recalling.node else None)
+    tracing.graph.outer_symbols = graph.outer_symbols
     functionalizing = Functionalizing(Lowering(tracing))
-    fakes = {value: tracing.add_input(value.type, value.name) for value in graph.inputs}
+    fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
     for node in graph.nodes:
-        result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, (node.args, node.kwargs)))
+        recalling.node, arguments = node, (node.args, node.kwargs)
+        if node.op is own.assume:
+            tracing.record(node.op, node.args, None)
+            continue
+        result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, recalling.solved(arguments)))
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
-    node = None
-    outputs: list[Value] = []
-    for value in graph.outputs:
-        result = functionalizing.result(fakes[value])
-        if tracing.value_of(result) in (*outputs, *tracing.graph.inputs) and value not in graph.inputs:
-            result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
-        outputs.append(tracing.value_of(result))
+    recalling.node = None
+    outputs: dict[int, Value] = {}
+    for position, value in enumerate(graph.outputs):
+        if isinstance(value, Value):
+            result = functionalizing.result(fakes[value])
+            if tracing.value_of(result) in (*outputs.values(), *tracing.graph.inputs) and value not in graph.inputs:
+                result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
+            outputs[position] = tracing.value_of(result)
     functionalizing.write_back()
-    return tracing.finish(outputs)
+    return tracing.finish([outputs.get(position, number) for position, number in enumerate(graph.outputs)])

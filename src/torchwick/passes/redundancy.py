@@ -7,7 +7,7 @@ from typing import Any
 from torchwick.dispatch.aliasing import owners, written_values
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
-from torchwick.ir.graph import Graph, Node, Value, freeze, map_leaves
+from torchwick.ir.graph import Graph, Node, Value, freeze, leaves, map_leaves
 from torchwick.ops import own
 
 
@@ -15,7 +15,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     """Computes equal nodes of a functional graph once, unless the caller would see them share memory."""
     owner = owners(graph)
     passed_on = [node.args[position] for node in graph.nodes for position in behaviour(node.op).may_return]
-    visible = {owner[value] for value in (*graph.outputs, *passed_on)}
+    visible = {owner[value] for value in leaves(Value, (graph.outputs, passed_on))}
     first: dict[Any, Node] = {}
     renamed: dict[Value, Value] = {}
     nodes = []

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -18,14 +19,20 @@ from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import Graph, Node, Value, map_leaves
+from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.native.compiler import compile_graph
 from torchwick.native.executable import NativeCall
 from torchwick.native.target import host
 from torchwick.ops import own
+from torchwick.ops.table import aten
+from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
 from torchwick.passes.lowering import lower
+from torchwick.pysource import FunctionWriter, tuple_of
 
 logger = logging.getLogger("torchwick")
+
+_NOT_WORK = (own.check, own.assume, aten._local_scalar_dense.default)
 
 
 @dataclass
@@ -39,7 +46,7 @@ class Tally:
         for node in nodes:
             if isinstance(node.op, NativeCall):
                 self.kernels += node.op.kernel_count
-            elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op is not own.check:
+            elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op not in _NOT_WORK:
                 self.fallbacks[str(node.op)] = None
 
 
@@ -54,8 +61,10 @@ def eager_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
 def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
     if needs_autograd or any(value.type.device != CPU for value in graph.inputs):
         return eager_backend(graph, needs_autograd, tally)
+    inner = inner_symbols(graph)
     try:
-        compiled = compile_graph(lower(graph), host())
+        with withholding_guards(inner):
+            compiled = compile_graph(lower(graph), host())
     except Unsupported as reason:
         logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
         return eager_backend(graph, needs_autograd, tally)
@@ -63,33 +72,41 @@ def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
         logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
         return eager_backend(graph, needs_autograd, tally)
     tally.count(compiled.nodes)
-    for node in compiled.nodes:
-        if isinstance(node.op, Staged):
-            node.op = node.op.with_runners([native_backend(part, False, tally) for part in node.subgraphs.values()])
-        else:
-            tally.count(inner for part in node.subgraphs.values() for inner in part.all_nodes())
-    run = replay_compiled(compiled)
+    with withholding_guards(inner):
+        for node in compiled.nodes:
+            if isinstance(node.op, Staged):
+                node.op = node.op.with_runners([native_backend(part, False, tally) for part in node.subgraphs.values()])
+            else:
+                tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
+    run = replay_compiled(with_early_checks(compiled, inner))
     if not all(isinstance(node.op, NativeCall) for node in compiled.nodes):
         run = _without_autograd(run)
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
     if not written:
         return run
-    spans = [value.type.span * value.type.dtype.itemsize for value in graph.inputs]
+    spans, count = _spans_of_inputs(graph), len(graph.inputs)
     replay = functools.cache(lambda: eager_backend(graph, needs_autograd, tally))
-    return lambda *tensors: (run if _can_write_last(tensors, spans, written) else replay())(*tensors)
+    return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), written) else replay())(*args)
+
+
+def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:
+    """In bytes, as a function of the graph's symbols."""
+    writer = FunctionWriter("spans", FUNCTIONS)
+    writer.lines.append(f"return {tuple_of(repr(v.type.span * v.type.dtype.itemsize) for v in graph.inputs)}")
+    return writer.build(map(repr, graph.outer_symbols))
 
 
 def _without_autograd(run: Runner) -> Runner:
-    def run_without_autograd(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def run_without_autograd(*args: Any) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
-            return run(*tensors)
+            return run(*args)
         with torch.no_grad():
-            return run(*tensors)
+            return run(*args)
 
     return run_without_autograd
 
 
-def _can_write_last(tensors: Sequence[torch.Tensor], spans: list[int], written: list[int]) -> bool:
+def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], written: list[int]) -> bool:
     """Putting off the writes is right only if no other input would have seen them, and eager would allow them."""
     if not torch.is_inference_mode_enabled() and any(tensors[position].is_inference() for position in written):
         return False
@@ -109,17 +126,17 @@ def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
     draws = [node for node in graph.all_nodes() if schema.behaviour(node.op).is_random and not is_covered(node)]
     arguments = [map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in draws]
 
-    def run_restoring(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def run_restoring(*args: Any) -> tuple[Any, ...]:
         state = RandomState.used_by(arguments)
         try:
-            return run(*tensors)
+            return run(*args)
         except Exception:
             state.restore()
             raise
 
-    def run_without_autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def run_without_autocast(*args: Any) -> tuple[Any, ...]:
         with torch_private.autocast_disabled():
-            return (run_restoring if draws else run)(*tensors)
+            return (run_restoring if draws else run)(*args)
 
     return run_without_autocast if autocast else run_restoring if draws else run
 

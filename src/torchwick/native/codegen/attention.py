@@ -21,10 +21,10 @@ def emit_attention(emitter: Emitter, kernel: Attention, parallel: bool) -> None:
     builder, key = emitter.builder, kernel.key
     *heads, position, feature = kernel.variables
     tile = tiles.choose_tile(emitter.target, kernel.queries.dtype, position.extent, key.extent)
-    count = strips.strip_count(tile, position)
+    count = strips.strip_count(builder, tile, position)
     heights = kernel.depth.extent, key.extent, 1, feature.extent
     queries, scores, totals, out = (strips.scratch_matrix(emitter, tile, rows) for rows in heights)
-    with sharing.tasks(builder, volume(heads) * count, parallel) as task:
+    with sharing.tasks(builder, builder.integer("mul", volume(heads), count), parallel) as task:
         bind_flat(emitter, heads, builder.integer("sdiv", task, count))
         strip = strips.Strip(emitter, tile, position, builder.integer("srem", task, count))
         visible = builder.integer("min", strip.range[1], key.extent) if kernel.causal else key.extent

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-Integer = str | int  # an i64: a register or a literal
+from torchwick.ir.symbolic import Symbolic
+
+Integer = str | int  # an i64: a register, or a size
+
+# The operands of a division are never negative.
+_FOLDS: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_FOLDS |= {"sdiv": operator.floordiv, "srem": operator.mod}
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -55,9 +63,13 @@ def lane_list(positions: Sequence[int]) -> str:
 
 
 class Builder:
-    def __init__(self, parameters: Sequence[str], returns: str = "void") -> None:
-        """Each parameter is a type and a name, as in "ptr %a"."""
-        self._parameters, self._returns = parameters, returns
+    def __init__(
+        self, parameters: Sequence[str], returns: str = "void", fetch: Callable[[Symbolic], str] | None = None
+    ) -> None:
+        """Each parameter is a type and a name, as in "ptr %a". `fetch` is another way to get at symbolic numbers."""
+        self._parameters, self._returns = list(parameters), returns
+        self.numbers: list[Symbolic] = []  # the function takes their values after its other parameters
+        self._fetch = fetch or self._add_parameter
         self.entry = self.block = Block(0)
         self._count = 0
         self._allocations: list[str] = []
@@ -84,6 +96,39 @@ class Builder:
     def do(self, instruction: str) -> None:
         self.block.lines.append(instruction)
 
+    def _add_parameter(self, number: Symbolic) -> str:
+        self.numbers.append(number)
+        self._parameters.append(f"i64 %n{len(self.numbers)}")
+        return f"%n{len(self.numbers)}"
+
+    def given(self, number: Symbolic) -> str:
+        """The 64 bits of a number that Python works out for each call."""
+        return self._at_entry(("given", number), lambda: self._fetch(number))
+
+    def size(self, number: Any) -> Integer:
+        """Anything symbolic becomes a register. A polynomial is worked out here, from atoms that are given."""
+        if type(number) is not Symbolic:
+            return cast(Integer, number)
+        if number.terms is None:
+            return self.given(number)
+        products = ([factor, *atoms] for atoms, factor in number.terms.items())
+        return self._at_entry(number, lambda: str(self.fold("add", [self.fold("mul", part) for part in products])))
+
+    def _at_entry(self, key: Any, make: Callable[[], str]) -> str:
+        if key not in self.entry.memo:
+            with self.inside(self.entry):
+                self.entry.memo[key] = make()
+        return self.entry.memo[key]
+
+    def fold(self, op: str, operands: Sequence[Any]) -> Integer:
+        return self.size(functools.reduce(functools.partial(self.integer, op), operands))
+
+    def compare(self, test: str, left: Integer, right: Integer) -> str:
+        return self.emit(f"icmp {test} i64 {self.size(left)}, {self.size(right)}")
+
+    def choose(self, condition: str, then: Integer, otherwise: Integer, type: str = "i64") -> str:
+        return self.emit(f"select i1 {condition}, {type} {self.size(then)}, {type} {self.size(otherwise)}")
+
     def stack(self, size: int) -> str:
         name = self._fresh()
         self._allocations.append(f"{name} = alloca [{size} x i8], align 64")
@@ -98,13 +143,16 @@ class Builder:
         self.do(text)
         return ""
 
-    def invoke(self, function: str, integers: Sequence[Integer], pointers: Sequence[str]) -> None:
-        """Calls a function of ours. They all take their integers first."""
-        arguments = [*(f"i64 {integer}" for integer in integers), *(f"ptr {pointer}" for pointer in pointers)]
+    def invoke(
+        self, function: str, integers: Sequence[Integer], pointers: Sequence[str], numbers: Sequence[Symbolic] = ()
+    ) -> None:
+        """Calls a function of ours. They all take their integers first, and their symbolic numbers last."""
+        arguments = [*(f"i64 {self.size(integer)}" for integer in integers), *(f"ptr {place}" for place in pointers)]
+        arguments += [f"i64 {self.given(number)}" for number in numbers]
         self.do(f"call void {function}({', '.join(arguments)})")
 
     def clear(self, pointer: str, size: int) -> None:
-        self.call("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", 0), ("i64", size), ("i1", 0))
+        self.call("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", 0), ("i64", self.size(size)), ("i1", 0))
 
     def refer(self, function: Function) -> str:
         self._callees[function] = None
@@ -116,10 +164,14 @@ class Builder:
         return self.emit(f"shufflevector {type} {first}, {type} poison, {vector('i32', lanes)} zeroinitializer")
 
     def offset(self, element: str, pointer: str, count: Integer) -> str:
+        count = self.size(count)
         return pointer if count == 0 else self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}")
 
     def integer(self, op: str, left: Integer, right: Integer) -> Integer:
         """add, sub, mul, sdiv or srem, or min or max."""
+        left, right = self.size(left), self.size(right)
+        if type(left) is type(right) is int:
+            return cast(int, _FOLDS[op](left, right))
         if (right == 0 and op in ("add", "sub")) or (right == 1 and op in ("mul", "sdiv")):
             return left
         if op in ("min", "max"):
@@ -129,7 +181,7 @@ class Builder:
     def divide_up(self, count: Integer, step: Integer) -> Integer:
         return self.integer("sdiv", self.integer("sub", self.integer("add", count, step), 1), step)
 
-    def share(self, total: int, thread: Integer = "%thread") -> tuple[Integer, Integer]:
+    def share(self, total: Integer, thread: Integer = "%thread") -> tuple[Integer, Integer]:
         """A thread's part of `range(total)`, in a function with the parameters %thread and %threads."""
         start = self.integer("mul", thread, total)
         stop = self.integer("add", start, total)
@@ -143,9 +195,10 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, start: Integer, stop: Integer, step: int = 1, carried: Sequence[tuple[str, str]] = ()
+        self, start: Integer, stop: Integer, step: Integer = 1, carried: Sequence[tuple[str, str]] = ()
     ) -> Iterator[Loop]:
         """`carried` has (type, first value) pairs. A loop that carries values must make at least one pass."""
+        start, stop, step = self.size(start), self.size(stop), self.size(step)
         counter, names = self._fresh(), [self._fresh() for _ in carried]
         loop = Loop(counter, list(names), Block(self.block.depth + 1))
         with self.inside(loop.block):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar
+from torchwick.ir.sizes import typical
 
 # Costs in units of one vector instruction.
 _GATHERED_ELEMENT, _SCATTERED_ELEMENT, _TRANSPOSED_ELEMENT, _HORIZONTAL_FOLD = 4.0, 8.0, 0.8, 12.0
@@ -26,17 +27,18 @@ def shallow(expressions: Sequence[Scalar]) -> Iterator[Scalar]:
 
 
 def evaluation_cost(expressions: Sequence[Scalar], passes: int, along: Var | None, lanes: int) -> float:
-    per_op = passes if along is None else passes / along.extent * math.ceil(along.extent / lanes)
+    length = 1 if along is None else typical(along.extent)
+    per_op = passes if along is None else passes / length * math.ceil(length / lanes)
     total = 0.0
     for scalar in shallow(expressions):
         total += per_op
         if scalar.bound:
-            count = volume(scalar.vars)
+            count, depth = typical(volume(scalar.vars)), typical(volume(scalar.bound))
             options = [along] if along in scalar.vars else scalar.bound
-            total += min(evaluation_cost(scalar.args, count * volume(scalar.bound), var, lanes) for var in options)
+            total += min(evaluation_cost(scalar.args, count * depth, var, lanes) for var in options)
             total += 0 if along in scalar.vars else count * _HORIZONTAL_FOLD
         elif scalar.op == "load" and along is not None and scalar.indices[0].stride(along) not in (0, 1):
-            total += per_op * min(lanes, along.extent) * _GATHERED_ELEMENT
+            total += per_op * min(lanes, length) * _GATHERED_ELEMENT
     return total
 
 
@@ -53,9 +55,9 @@ def by_locality(variables: Sequence[Var], expressions: Sequence[Scalar]) -> list
     reads = [scalar for expression in expressions for scalar in expression.walk() if scalar.op == "load"]
     if not reads:
         return list(variables)
-    address = max(reads, key=lambda read: volume(read.indices[0].vars)).indices[0]
+    address = max(reads, key=lambda read: typical(volume(read.indices[0].vars))).indices[0]
 
     def distance(var: Var) -> int:
-        return max((abs(factor) for atom, factor in address.terms if var in atom.vars), default=0)
+        return max((typical(factor) for atom, factor in address.terms if var in atom.vars), default=0)
 
     return sorted(variables, key=distance, reverse=True)

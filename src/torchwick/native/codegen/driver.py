@@ -7,8 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchwick.ir.sizes import known_at_most
+from torchwick.ir.symbolic import Symbolic, apply
 from torchwick.native.codegen.attention import emit_attention
-from torchwick.native.codegen.builder import Builder, Function
+from torchwick.native.codegen.builder import Builder, Function, Integer
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.matmul import emit_matmul
 from torchwick.native.codegen.nests import emit_loops, emit_scan
@@ -34,12 +36,14 @@ class KernelCode(NamedTuple):
     scratch_bytes: int
     work: int
     parallel: bool
+    numbers: list[Symbolic]
 
 
 class Entry(NamedTuple):
-    """A builtin that takes the address of each tensor, and returns whether all checks held."""
+    """A builtin that takes the values of `numbers` and each tensor's address, and returns whether all checks held."""
 
     function: Function
+    numbers: list[Symbolic]
     takes_workspace: bool  # after the tensors come the workspace's address and the number of threads
     arena_bytes: int
     scratch_bytes: int  # per thread, after the arena
@@ -48,65 +52,114 @@ class Entry(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def kernel_code(kernel: Kernel, slots: int, target: Target) -> KernelCode:
     emitter, work = Emitter(slots, target), kernel.work
-    parallel = work >= _WORTH_SHARING and len(kernel.variables) > isinstance(kernel, Scan)
+    parallel = not known_at_most(work, _WORTH_SHARING - 1) and len(kernel.variables) > isinstance(kernel, Scan)
     _EMITTERS[type(kernel)](emitter, kernel, parallel)
-    return KernelCode(emitter.builder.finish(type(kernel).__name__.lower()), emitter.scratch_bytes, work, parallel)
+    function = emitter.builder.finish(type(kernel).__name__.lower())
+    return KernelCode(function, emitter.scratch_bytes, work, parallel, emitter.builder.numbers)
+
+
+class _Table:
+    """What the entry passes to the threads: the tensors, the workspace, the team's size, the flag, and then numbers."""
+
+    def __init__(self, tensors: int) -> None:
+        self.workspace, self.threads, self.flag = range(tensors, tensors + 3)
+        self.slots: dict[Symbolic, int] = {}
+
+    def reader(self, parameters: list[str]) -> Builder:
+        """For a function that has the table as %table."""
+
+        def fetch(number: Symbolic) -> str:
+            slot = self.slots.setdefault(number, self.flag + 1 + len(self.slots))
+            return builder.emit(f"load i64, ptr {builder.offset('i64', '%table', slot)}")
+
+        builder = Builder(parameters, fetch=fetch)
+        return builder
 
 
 def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
     codes = [kernel_code(launch.kernel, len(launch.arguments), target) for launch in schedule.launches]
     # Each thread's memory starts with its progress counters, one for each launch.
-    scratch_bytes = aligned(8 * len(codes)) + max([CACHE_LINE, *(code.scratch_bytes for code in codes)])
-    long = sum(code.work for code in codes) >= _WORTH_A_TEAM
+    needs = dict.fromkeys([CACHE_LINE, *(code.scratch_bytes for code in codes)])
+    scratch_bytes = aligned(8 * len(codes)) + functools.reduce(functools.partial(apply, "max"), needs)
+    work, table = sum(code.work for code in codes), _Table(len(schedule.tensors))
+    long = not known_at_most(work, _WORTH_A_TEAM - 1)
     team = has_team and long and any(code.parallel for code in codes)
-    takes_workspace = long or not schedule.tensors or schedule.arena_bytes + scratch_bytes > _LARGEST_STACK_ARENA
-    body = _body(schedule, codes, scratch_bytes, team)
+    fits_stack = known_at_most(schedule.arena_bytes + scratch_bytes, _LARGEST_STACK_ARENA)
+    takes_workspace = long or not schedule.tensors or not fits_stack or type(schedule.arena_bytes) is not int
+    body = _body(schedule, codes, table, scratch_bytes, team)
+    if long or any(code.parallel for code in codes):
+        body = _starter(body, table, schedule.arena_bytes, scratch_bytes, len(codes), work, team)
+    stack_bytes = None if takes_workspace else schedule.arena_bytes + scratch_bytes
+    function = _builtin(body, table, stack_bytes)
+    return Entry(function, list(table.slots), takes_workspace, schedule.arena_bytes, scratch_bytes)
 
-    # The table holds the arguments, then the status flag.
-    count = len(schedule.tensors)
+
+def _builtin(run: Function, table: _Table, stack_bytes: int | None) -> Function:
+    """Fills the table from Python's arguments. Without `stack_bytes`, they include the workspace."""
     builder = Builder(["ptr %self", "ptr %args", "i64 %count"], returns="ptr")
-    table = builder.stack(8 * (count + 3))
-    workspace, threads, flag = (builder.offset("ptr", table, count + extra) for extra in range(3))
-    with builder.loop(0, count + 2 * takes_workspace, carried=[("i1", "1")]) as loop:
-        number = builder.emit(f"load ptr, ptr {builder.offset('ptr', '%args', loop.counter)}")
-        address = builder.call("ptr", "PyLong_AsVoidPtr", ("ptr", number))
-        builder.do(f"store ptr {address}, ptr {builder.offset('ptr', table, loop.counter)}")
+    cells = builder.stack(8 * (table.flag + 1 + len(table.slots)))
+
+    def argument(position: Integer) -> tuple[str, str]:
+        return "ptr", builder.emit(f"load ptr, ptr {builder.offset('ptr', '%args', position)}")
+
+    for position, (number, slot) in enumerate(table.slots.items()):
+        kind, read = ("double", "PyFloat_AsDouble") if type(number.example) is float else ("i64", "PyLong_AsLongLong")
+        value = builder.call(kind, read, argument(position))
+        builder.do(f"store {kind} {value}, ptr {builder.offset('ptr', cells, slot)}")
+    # An integer may have been too large.
+    converted = builder.emit(f"icmp eq ptr {builder.call('ptr', 'PyErr_Occurred')}, null") if table.slots else "1"
+    with builder.loop(0, table.flag if stack_bytes is None else table.workspace, carried=[("i1", converted)]) as loop:
+        given = argument(builder.integer("add", loop.counter, len(table.slots)))
+        address = builder.call("ptr", "PyLong_AsVoidPtr", given)
+        builder.do(f"store ptr {address}, ptr {builder.offset('ptr', cells, loop.counter)}")
         # A tensor whose storage was freed has no address.
         loop.carried[0] = builder.emit(f"and i1 {loop.carried[0]}, {builder.emit(f'icmp ne ptr {address}, null')}")
+    flag = builder.offset("ptr", cells, table.flag)
     builder.do(f"store i8 {builder.emit(f'zext i1 {loop.carried[0]} to i8')}, ptr {flag}")
-    if not takes_workspace:
-        builder.do(f"store ptr {builder.stack(schedule.arena_bytes + scratch_bytes)}, ptr {workspace}")
+    if stack_bytes is not None:
+        builder.do(f"store ptr {builder.stack(stack_bytes)}, ptr {builder.offset('ptr', cells, table.workspace)}")
     with builder.when(loop.carried[0]):
-        size = builder.emit(f"load i64, ptr {threads}") if team else 1
-        if any(code.parallel for code in codes):
-            with builder.loop(0, size) as member:
-                start = builder.integer(
-                    "add", builder.integer("mul", member.counter, scratch_bytes), schedule.arena_bytes
-                )
-                builder.clear(builder.offset("i8", builder.emit(f"load ptr, ptr {workspace}"), start), 8 * len(codes))
-        state = builder.call("ptr", "PyEval_SaveThread") if long else None
-        if team:
-            size = builder.emit(f"trunc i64 {size} to i32")
-            builder.call(
-                "void", "GOMP_parallel", ("ptr", builder.refer(body)), ("ptr", table), ("i32", size), ("i32", 0)
-            )
-        else:
-            builder.invoke(builder.refer(body), (), [table])
-        if state:
-            builder.call("void", "PyEval_RestoreThread", ("ptr", state))
+        builder.invoke(builder.refer(run), (), [cells])
     held = builder.emit(f"zext i8 {builder.emit(f'load i8, ptr {flag}')} to i64")
-    function = builder.finish("entry", builder.call("ptr", "PyBool_FromLong", ("i64", held)))
-    return Entry(function, takes_workspace, schedule.arena_bytes, scratch_bytes)
+    result = builder.call("ptr", "PyBool_FromLong", ("i64", held))
+    return builder.finish("entry", builder.choose(converted, result, "null", "ptr"))
 
 
-def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team: bool) -> Function:
-    builder, count = Builder(["ptr %table"]), len(schedule.tensors)
+def _starter(
+    body: Function, table: _Table, arena_bytes: int, scratch_bytes: int, counters: int, work: int, team: bool
+) -> Function:
+    """Clears the progress counters and runs the body: on a team and without the GIL, if this call's work is long."""
+    builder = table.reader(["ptr %table"])
+    is_long = builder.compare("sge", work, _WORTH_A_TEAM)
+    offered = builder.emit(f"load i64, ptr {builder.offset('ptr', '%table', table.threads)}") if team else 1
+    size = builder.choose(is_long, offered, 1)
+    memory = builder.emit(f"load ptr, ptr {builder.offset('ptr', '%table', table.workspace)}")
+    with builder.loop(0, size) as member:
+        start = builder.integer("add", builder.integer("mul", member.counter, scratch_bytes), arena_bytes)
+        builder.clear(builder.offset("i8", memory, start), 8 * counters)
+    state = builder.stack(8)
+    with builder.when(is_long):
+        builder.do(f"store ptr {builder.call('ptr', 'PyEval_SaveThread')}, ptr {state}")
+    if team:
+        size = builder.emit(f"trunc i64 {size} to i32")
+        builder.call(
+            "void", "GOMP_parallel", ("ptr", builder.refer(body)), ("ptr", "%table"), ("i32", size), ("i32", 0)
+        )
+    else:
+        builder.invoke(builder.refer(body), (), ["%table"])
+    with builder.when(is_long):
+        builder.call("void", "PyEval_RestoreThread", ("ptr", builder.emit(f"load ptr, ptr {state}")))
+    return builder.finish("start")
+
+
+def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_bytes: int, team: bool) -> Function:
+    builder = table.reader(["ptr %table"])
 
     def team_member(query: str) -> str:
         return builder.emit(f"sext i32 {builder.call('i32', query)} to i64")
 
     def base(which: int | str) -> str:
-        entry = builder.offset("ptr", "%table", {ARENA: count, FLAG: count + 2}.get(str(which), which))
+        entry = builder.offset("ptr", "%table", {ARENA: table.workspace, FLAG: table.flag}.get(str(which), which))
         return entry if which == FLAG else builder.emit(f"load ptr, ptr {entry}")
 
     # The team may be smaller than was asked for, so each thread asks.
@@ -115,6 +168,7 @@ def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team:
     counters, is_first = builder.offset("i8", base(ARENA), own_part), builder.emit(f"icmp eq i64 {thread}, 0")
     first_counters = builder.offset("i8", base(ARENA), schedule.arena_bytes)
     scratch = builder.offset("i8", counters, aligned(8 * len(codes)))
+    progress_stride = builder.integer("sdiv", scratch_bytes, 8)
     for position, (code, (_, arguments, commits)) in enumerate(zip(codes, schedule.launches)):
         if team and position and (code.parallel or codes[position - 1].parallel):
             builder.call("void", "GOMP_barrier")
@@ -126,7 +180,7 @@ def _body(schedule: Schedule, codes: list[KernelCode], scratch_bytes: int, team:
                 held = builder.emit(f"load i8, ptr {base(FLAG)}")
                 conditions.enter_context(builder.when(builder.emit(f"icmp ne i8 {held}, 0")))
             buffers = [builder.offset("i8", base(which), offset) for which, offset in arguments]
-            integers = thread, 1 if alone else threads, scratch_bytes // 8
+            integers = thread, 1 if alone else threads, progress_stride
             pointers = builder.offset("i64", first_counters, position), scratch, *buffers
-            builder.invoke(builder.refer(code.function), integers, pointers)
+            builder.invoke(builder.refer(code.function), integers, pointers, code.numbers)
     return builder.finish("run")

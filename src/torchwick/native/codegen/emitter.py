@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.index import Atom, Computed, Index, Quotient, Var, volume
+from torchwick.ir.index import ZERO, Atom, Computed, Index, Quotient, Var, volume
 from torchwick.ir.scalar import TRUE, Scalar, identity, load
+from torchwick.ir.sizes import is_multiple, known_at_most, known_equal, typical
+from torchwick.ir.types import Size
 from torchwick.native.codegen import costs
 from torchwick.native.codegen.builder import Block, Builder, Integer, Loop, lane_list, uniform, vector
 from torchwick.native.codegen.instructions import Instructions, literal, mangle, memory_type, register_type
@@ -33,6 +35,7 @@ class _Binding:
     block: Block
     lanes: int = 0
     mask: str | None = None  # the lanes that are in range; None when all are
+    is_full: str | None = None  # whether all are, for a loop of symbolic length
 
 
 class Emitter:
@@ -75,18 +78,20 @@ class Emitter:
         """A vectorised loop must start at a multiple of `lanes`, and stop at one or at the variable's extent."""
         outer, builder = self._bindings.get(var), self.builder
         with builder.loop(start, stop, lanes or 1, carried) as loop:
-            mask = None
-            if lanes and (var.extent % lanes or var in self.stops):
-                left = builder.emit(
-                    f"trunc i64 {builder.integer('min', builder.integer('sub', stop, loop.counter), lanes)} to i32"
-                )
-                mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {builder.splat('i32', left, lanes)}")
-            self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask)
+            mask = is_full = None
+            if lanes and (not is_multiple(var.extent, lanes) or var in self.stops):
+                count = builder.integer("min", builder.integer("sub", stop, loop.counter), lanes)
+                left = builder.splat("i32", builder.emit(f"trunc i64 {count} to i32"), lanes)
+                mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {left}")
+                is_full = None if type(var.extent) is int else builder.compare("eq", count, lanes)
+            self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask, is_full)
             yield loop
         if outer is not None:
             self._bindings[var] = outer
 
     def lanes_for(self, var: Var, most: int) -> int:
+        if type(var.extent) is not int:
+            return most
         return min(most, 1 << (var.extent - 1).bit_length()) if var.extent > 1 else 0
 
     def _vector_var(self, variables: Iterable[Var]) -> Var | None:
@@ -122,6 +127,8 @@ class Emitter:
         op, instructions = scalar.op, Instructions(self.builder, lanes)
         if op == "load":
             return instructions.loaded(self._load(scalar, lanes), scalar.dtype)
+        if op == "number":
+            return instructions.bitcast(self.builder.given(scalar.detail), torch.int64, scalar.dtype)
         if scalar.bound:
             return self._reduce(scalar, lanes)
         if op in ("index", "nonneg"):
@@ -144,8 +151,18 @@ class Emitter:
     def index(self, index: Index, lanes: int = 0, dtype: torch.dtype = torch.int64) -> str:
         """With no lanes, a vectorised variable counts as its first lane."""
         if not index.terms:
-            return uniform(register_type(dtype), index.constant, lanes)
+            return self._size(index.constant, lanes, dtype)
         return self._once((index, lanes, dtype), index.vars, lambda: self._sum(index, lanes, dtype))
+
+    def _size(self, size: Size, lanes: int, dtype: torch.dtype) -> str:
+        if type(size) is int:
+            return uniform(register_type(dtype), size, lanes)
+
+        def make() -> str:
+            number = Instructions(self.builder, 0).cast(str(self.builder.size(size)), torch.int64, dtype)
+            return self.builder.splat(register_type(dtype), number, lanes) if lanes else number
+
+        return self._once((size, lanes, dtype), (), make)
 
     def _sum(self, index: Index, lanes: int, dtype: torch.dtype) -> str:
         if lanes and not self._lanes(index.vars):
@@ -153,21 +170,19 @@ class Emitter:
         # The innermost term is added last, so that the sum of the others moves out of its loop.
         atom, factor = max(index.terms, key=lambda term: self._block(term[0].vars).depth)
         rest, instructions = index - atom.index * factor, Instructions(self.builder, lanes)
-        if rest.terms or rest.constant:
+        if rest is not ZERO:
             parts = self.index(rest, lanes, dtype), self.index(atom.index * factor, lanes, dtype)
             return instructions.apply("add", dtype, *parts)
-        if factor == 1:
+        if known_equal(factor, 1):
             return self._atom(atom, lanes, dtype)
-        return instructions.apply(
-            "mul", dtype, self.index(atom.index, lanes, dtype), literal(str(factor), dtype, lanes)
-        )
+        return instructions.apply("mul", dtype, self.index(atom.index, lanes, dtype), self._size(factor, lanes, dtype))
 
     def _atom(self, atom: Atom, lanes: int, dtype: torch.dtype) -> str:
         instructions = Instructions(self.builder, lanes)
         if isinstance(atom, Computed):
             return instructions.cast(self.value(atom.value, lanes), torch.int64, dtype)
         if isinstance(atom, Quotient):
-            wide = _index_dtype(atom.dividend, lanes)
+            wide = _index_dtype(atom.dividend, lanes) if type(atom.divisor) is int else torch.int64
             return instructions.cast(self._floor_divide(atom, lanes, wide), wide, dtype)
         assert isinstance(atom, Var)
         if not lanes:
@@ -180,8 +195,8 @@ class Emitter:
 
     def _floor_divide(self, quotient: Quotient, lanes: int, dtype: torch.dtype) -> str:
         instructions = Instructions(self.builder, lanes)
-        dividend, divisor = self.index(quotient.dividend, lanes, dtype), literal(str(quotient.divisor), dtype, lanes)
-        if quotient.dividend.low >= 0:
+        dividend, divisor = self.index(quotient.dividend, lanes, dtype), self._size(quotient.divisor, lanes, dtype)
+        if known_at_most(0, quotient.dividend.low):
             return instructions.apply("udiv", dtype, dividend, divisor)
         # For negative x, x // n is ~(~x // n).
         sign = instructions.apply("shr", dtype, dividend, literal(str(8 * dtype.itemsize - 1), dtype, lanes))
@@ -191,7 +206,7 @@ class Emitter:
     # Memory
 
     def pointer(self, source: Hashable, address: Index, dtype: torch.dtype) -> str:
-        if not address.terms and not address.constant:
+        if address is ZERO:
             return self._pointers[source]
 
         def make() -> str:
@@ -252,9 +267,15 @@ class Emitter:
             target, consecutive, mask = self.pointer(place.detail[0], place.indices[0], place.dtype), True, None
         else:
             (target, consecutive), mask = self._locate(place, along), self._bindings[along].mask
+        is_full = self._bindings[along].is_full if along and consecutive else None
+        plain = f"store {type} {value}, ptr {target}, align 1"
         if consecutive and mask is None:
-            builder.do(f"store {type} {value}, ptr {target}, align 1")
-        else:
+            builder.do(plain)
+            return
+        if is_full:  # some processors are slow to store through a mask, and most passes need none
+            with builder.when(is_full):
+                builder.do(plain)
+        with builder.when(builder.emit(f"xor i1 {is_full}, 1")) if is_full else contextlib.nullcontext():
             name, where, guard = _masked_access("store" if consecutive else "scatter", element, lanes, target, mask)
             builder.call("void", name, (type, value), where, ("i32", 1), guard)
 
@@ -267,10 +288,11 @@ class Emitter:
             native = self.target.lanes()
             along = min(reversed(order), key=lambda var: costs.evaluation_cost(scalar.args, 1, var, native))
             order = [*(var for var in order if var is not along), along]
-            unrolled = along.extent >= 8 * native and sum(1 for _ in costs.shallow(scalar.args)) <= _SHORT_BODY
+            is_short = sum(1 for _ in costs.shallow(scalar.args)) <= _SHORT_BODY
+            unrolled = is_short and typical(along.extent) >= 8 * native
             width = self.lanes_for(along, native * (4 if unrolled else 1))
         chain = volume(order) // (1 if lanes else width or 1)
-        long_sum = kind == "add" and scalar.dtype == torch.float32 and chain > _LONGEST_FLOAT32_SUM
+        long_sum = kind == "add" and scalar.dtype == torch.float32 and not known_at_most(chain, _LONGEST_FLOAT32_SUM)
         dtype = torch.float64 if long_sum else scalar.dtype
         instructions = Instructions(self.builder, width)
 
@@ -311,7 +333,8 @@ def cell(source: Hashable, address: Index, dtype: torch.dtype) -> Scalar:
 
 def _index_dtype(index: Index, lanes: int) -> torch.dtype:
     """Vectors of 32-bit indices take half the registers, and can be divided without leaving them."""
-    return torch.int32 if lanes and max(-index.low, index.high) < 2**30 else torch.int64
+    fits = lanes and known_at_most(1 - 2**30, index.low) and known_at_most(index.high, 2**30 - 1)
+    return torch.int32 if fits else torch.int64
 
 
 def _masked_access(

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from torchwick.ir.index import Var, volume
+from torchwick.ir.sizes import known_at_most, typical
 from torchwick.native.codegen import costs, nests, sharing, tiles
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter
@@ -37,22 +38,27 @@ class _MatmulWriter:
         *self._batch, self._row, self._column = kernel.variables
         self._broadcast, self._packed = kernel.factors()
         self._depth = costs.by_locality(kernel.product.bound, [self._broadcast])
-        sizes = self._column.extent, volume(self._depth)
-        self._tile = tile = tiles.with_strips(tiles.choose_tile(emitter.target, kernel.product.dtype, *sizes), *sizes)
+        builder, length = self._builder, volume(self._depth)
+        tile = tiles.choose_tile(emitter.target, kernel.product.dtype, self._column.extent, length)
+        self._strip_count, most = strip_count(builder, tile, self._column), tiles.most_strips(tile, length)
+        self._panels = builder.divide_up(self._strip_count, most)
+        self._per_panel = 1 if most == 1 else builder.divide_up(self._strip_count, self._panels)  # all about one width
+        self._tile = tile = tile._replace(strips=self._per_panel if isinstance(self._per_panel, int) else None)
+        self._prefetch_step = tiles.prefetch_step(builder, tile, self._per_panel)
         self._stores_straight = kernel.place.indices[0].stride(self._column) == 1
         self._block_rows = tile.rows if self._stores_straight else math.lcm(tile.rows, tile.lanes)
-        self._panel = emitter.scratch(tile.strips * volume(self._depth) * tile.columns, tile.dtype)
+        self._panel = emitter.scratch((tile.strips or most) * length * tile.columns, tile.dtype)
 
     def emit(self, parallel: bool) -> None:
         """A task is some rows of one panel. A panel's tasks are consecutive, so a thread packs it once for them all."""
-        builder, rows, width = self._builder, self._row.extent, self._tile.strips * self._tile.columns
-        task_rows = self._block_rows * math.ceil(_TASK_SIZE / (self._block_rows * width * volume(self._depth)))
-        per_panel, panels = math.ceil(rows / task_rows), math.ceil(self._column.extent / width)
-        total = volume(self._batch) * panels
-        worth_helping = 1 if total == 1 else math.ceil(_PACKING_COST / task_rows)
+        builder, rows, panels = self._builder, self._row.extent, self._panels
+        block_size = builder.fold("mul", [self._block_rows * self._tile.columns, self._per_panel, volume(self._depth)])
+        task_rows = builder.integer("mul", self._block_rows, builder.divide_up(_TASK_SIZE, block_size))
+        per_panel, total = builder.divide_up(rows, task_rows), builder.integer("mul", volume(self._batch), panels)
+        worth_helping = builder.choose(builder.compare("eq", total, 1), 1, builder.divide_up(_PACKING_COST, task_rows))
         last_packed = builder.stack(8)
         builder.do(f"store i64 -1, ptr {last_packed}")
-        with sharing.tasks(builder, total * per_panel, parallel, worth_helping) as task:
+        with sharing.tasks(builder, builder.integer("mul", total, per_panel), parallel, worth_helping) as task:
             number = builder.integer("sdiv", task, per_panel)
             bind_flat(self._emitter, self._batch, builder.integer("sdiv", number, panels))
             panel = builder.integer("srem", number, panels)
@@ -68,8 +74,8 @@ class _MatmulWriter:
     def _strips(self, panel: Integer) -> Iterator[tuple[Strip, str, Integer]]:
         """Loops over a panel's strips, and gives each with its packed matrix and its place in the panel."""
         builder, tile = self._builder, self._tile
-        first = builder.integer("mul", panel, tile.strips)
-        count = builder.integer("min", builder.integer("sub", strip_count(tile, self._column), first), tile.strips)
+        first = builder.integer("mul", panel, self._per_panel)
+        count = builder.integer("min", builder.integer("sub", self._strip_count, first), self._per_panel)
         with builder.loop(0, count) as turn:
             offset = builder.integer("mul", turn.counter, volume(self._depth) * tile.columns)
             strip = Strip(self._emitter, tile, self._column, builder.integer("add", first, turn.counter))
@@ -77,19 +83,23 @@ class _MatmulWriter:
 
     def _pack(self, panel: Integer) -> None:
         """A few rows of every strip at a time, since the strips of a row lie together in the operand."""
-        builder, along = self._builder, max(self._depth, key=lambda var: var.extent)
+        builder, along = self._builder, max(self._depth, key=lambda var: typical(var.extent))
         with self._strips(panel) as (strip, packed, _):
             strip.clear_spare_lanes(packed, volume(self._depth))
-        step = _ROWS_PACKED_TOGETHER if self._tile.strips > 1 and len(self._depth) == 1 else along.extent
+        in_parts = self._tile.strips != 1 and len(self._depth) == 1
+        in_parts = in_parts and not known_at_most(along.extent, _ROWS_PACKED_TOGETHER)
+        step = _ROWS_PACKED_TOGETHER if in_parts else along.extent
         with builder.loop(0, along.extent, step) as start, self._strips(panel) as (strip, packed, _):
             stop = builder.integer("min", builder.integer("add", start.counter, step), along.extent)
-            strip.pack(self._packed, self._depth, packed, {along: (start.counter, stop)} if step < along.extent else {})
+            strip.pack(self._packed, self._depth, packed, {along: (start.counter, stop)} if in_parts else {})
 
     def _multiply(self, start: Integer, strip: Strip, packed: str, turn: Integer) -> None:
         emitter, builder, row, column = self._emitter, self._builder, self._row, self._column
         out = scratch_matrix(emitter, self._tile, self._block_rows)
         rows = start, builder.integer("min", builder.integer("add", start, self._block_rows), row.extent)
-        strip.multiply(self._broadcast, row, rows, self._depth, packed, out, turn=turn)
+        strip.multiply(
+            self._broadcast, row, rows, self._depth, packed, out, turn=turn, prefetch_step=self._prefetch_step
+        )
         result = strip.cell(out, row.index - emitter.name(start, "top_row", row.extent))
         place, tail = self._kernel.place, rewrite(self._kernel, lambda part: result if part.op == "dot" else part).value
         nest = nests.Nest([row, column], column, self._tile.lanes)

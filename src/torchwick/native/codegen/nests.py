@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar
+from torchwick.ir.sizes import typical
 from torchwick.native.codegen import costs, tiles
 from torchwick.native.codegen.builder import Integer, vector
 from torchwick.native.codegen.emitter import Emitter
@@ -33,11 +33,13 @@ def plan_nest(emitter: Emitter, variables: Sequence[Var], place: Scalar, value: 
     rows = min((outer for outer in reductions if outer), key=len, default=frozenset())
     rows = rows if len(rows) < len(variables) else frozenset()
     contiguous = next((var for var in variables if place.indices[0].stride(var) == 1), None)
-    transposable = contiguous and contiguous not in rows and contiguous.extent >= 4 and value.dtype.is_floating_point
-    passes = volume(variables)
+    transposable = (
+        contiguous and contiguous not in rows and typical(contiguous.extent) >= 4 and value.dtype.is_floating_point
+    )
+    passes = typical(volume(variables))
 
     def across(along: Var | None) -> Var | None:
-        return contiguous if transposable and along not in (None, contiguous) and along.extent >= 4 else None
+        return contiguous if transposable and along not in (None, contiguous) and typical(along.extent) >= 4 else None
 
     def cost(along: Var | None) -> float:
         stores = costs.store_cost(place, passes, along, across(along) is not None)
@@ -97,10 +99,24 @@ def _store_transposed(
 
 def _shared_ranges(emitter: Emitter, candidates: Sequence[Var], steps: Mapping[Var | None, int]) -> Ranges:
     """Splits one loop between the threads: the outermost that is long enough, or else the longest."""
-    passes = {var: math.ceil(var.extent / steps.get(var, 1)) for var in candidates}
-    var = max(candidates, key=lambda var: min(passes[var], _ENOUGH_PASSES_TO_SHARE))
-    start, stop = (emitter.builder.integer("mul", end, steps.get(var, 1)) for end in emitter.builder.share(passes[var]))
-    return {var: (start, emitter.builder.integer("min", stop, var.extent))}
+    builder = emitter.builder
+    passes = {var: builder.divide_up(var.extent, steps.get(var, 1)) for var in candidates}
+    merits = {var: builder.integer("min", passes[var], _ENOUGH_PASSES_TO_SHARE) for var in candidates}
+
+    def share(var: Var) -> tuple[Integer, Integer]:
+        start, stop = (builder.integer("mul", end, steps.get(var, 1)) for end in builder.share(passes[var]))
+        return start, builder.integer("min", stop, var.extent)
+
+    best = builder.fold("max", list(merits.values()))
+    if type(best) is int or merits[candidates[0]] == _ENOUGH_PASSES_TO_SHARE:
+        var = next(var for var in candidates if merits[var] in (best, _ENOUGH_PASSES_TO_SHARE))
+        return {var: share(var)}
+    ranges = {}
+    for var in candidates:  # the sizes decide, when they are known
+        is_chosen, (start, stop) = builder.compare("eq", merits[var], best), share(var)
+        ranges[var] = builder.choose(is_chosen, start, 0), builder.choose(is_chosen, stop, var.extent)
+        best = builder.choose(is_chosen, -1, best)
+    return ranges
 
 
 def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:

@@ -12,7 +12,7 @@ from torchwick.native.codegen.builder import Builder, Integer
 
 
 @contextlib.contextmanager
-def tasks(builder: Builder, count: int, parallel: bool, worth_helping: int = 1) -> Iterator[Integer]:
+def tasks(builder: Builder, count: Integer, parallel: bool, worth_helping: Integer = 1) -> Iterator[Integer]:
     """Loops over this thread's tasks. It joins another's run only while `worth_helping` tasks are left there."""
     if not parallel:
         with builder.loop(0, count) as task:

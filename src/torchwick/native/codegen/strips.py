@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from torchwick.ir.index import Index, Var, combine, volume
 from torchwick.ir.scalar import TRUE, Scalar
+from torchwick.ir.sizes import is_multiple, known_equal, typical
 from torchwick.ir.types import dense_strides
 from torchwick.native.codegen import nests, tiles
-from torchwick.native.codegen.builder import Integer
+from torchwick.native.codegen.builder import Builder, Integer
 from torchwick.native.codegen.emitter import Emitter, cell
 from torchwick.native.codegen.instructions import register_type
 from torchwick.native.codegen.tiles import Tile
@@ -19,13 +20,14 @@ def flattened(variables: Sequence[Var]) -> Index:
     return combine([var.index for var in variables], dense_strides([var.extent for var in variables]))
 
 
-def strip_count(tile: Tile, column: Var) -> int:
-    return math.ceil(column.extent / tile.columns)
+def strip_count(builder: Builder, tile: Tile, column: Var) -> Integer:
+    with builder.inside(builder.entry):
+        return builder.divide_up(column.extent, tile.columns)
 
 
 def scratch_matrix(emitter: Emitter, tile: Tile, rows: int) -> str:
     """Memory of one strip's width, rounded up to whole tiles."""
-    return emitter.scratch(math.ceil(rows / tile.rows) * tile.rows * tile.columns, tile.dtype)
+    return emitter.scratch((rows + tile.rows - 1) // tile.rows * tile.rows * tile.columns, tile.dtype)
 
 
 class Strip:
@@ -37,7 +39,7 @@ class Strip:
         start = builder.integer("mul", number, tile.columns)
         self.range = start, builder.integer("min", builder.integer("add", start, tile.columns), column.extent)
         self._first = emitter.name(start, "first_column", column.extent)
-        self._is_last = builder.emit(f"icmp eq i64 {number}, {strip_count(tile, column) - 1}")
+        self._is_last = builder.compare("eq", number, builder.integer("sub", strip_count(builder, tile, column), 1))
 
     def cell(self, matrix: str, row: Index) -> Scalar:
         return cell(matrix, row * self._tile.columns + self._column.index - self._first, self._tile.dtype)
@@ -48,16 +50,17 @@ class Strip:
         place = self.cell(matrix, flattened(depth))
         nest = nests.plan_nest(emitter, [*depth, column], place, operand, tile.lanes)
         # A convolution's masks and offsets depend on the tap and the pixel, so the channels go inside those.
-        longest = max(depth, key=lambda var: var.extent)
-        if volume(depth) > longest.extent and nest.along is column and nest.across is None:
+        longest = max(depth, key=lambda var: typical(var.extent))
+        if typical(volume(depth)) > typical(longest.extent) and nest.along is column and nest.across is None:
             nest.order.sort(key=lambda var: (var is longest, var is column))
         nests.emit_nest(emitter, nest, place, operand, {column: self.range, **ranges})
 
     def clear_spare_lanes(self, matrix: str, rows: int) -> None:
         """Stale bits in the lanes past the last column could be subnormals, which are slow."""
         builder, tile = self._emitter.builder, self._tile
-        if self._column.extent % tile.lanes:
-            with builder.when(self._is_last):
+        if not is_multiple(self._column.extent, tile.lanes):
+            is_ragged = builder.compare("ne", builder.integer("srem", self._column.extent, tile.lanes), 0)
+            with builder.when(builder.emit(f"and i1 {self._is_last}, {is_ragged}")):
                 builder.clear(matrix, rows * tile.columns * tile.dtype.itemsize)
 
     def multiply(
@@ -70,12 +73,11 @@ class Strip:
         out: str,
         depth_stop: Integer | None = None,
         turn: Integer = 0,
+        prefetch_step: Integer = 0,
     ) -> None:
         """Fills `out`, from its top, with some rows of `left` times the packed matrix."""
         emitter, builder, tile = self._emitter, self._emitter.builder, self._tile
-        last_vectors = math.ceil(((self._column.extent - 1) % tile.columns + 1) / tile.lanes)
-        wide, narrow = (builder.refer(tiles.multiplier(tile, count)) for count in (tile.vectors, last_vectors))
-        multiplier = builder.emit(f"select i1 {self._is_last}, ptr {narrow}, ptr {wide}")
+        multiplier = self._multiplier()
         with builder.loop(*rows, tile.rows) as loop:
             stop = builder.integer("min", builder.integer("add", loop.counter, tile.rows), rows[1])
             first = emitter.name(loop.counter, "first_row", row.extent)
@@ -90,8 +92,18 @@ class Strip:
                     nests.emit_nest(emitter, nest, place, left, {})
             top = builder.integer("mul", builder.integer("sub", loop.counter, rows[0]), tile.columns)
             pointers = (start, packed, builder.offset(register_type(tile.dtype), out, top))
-            integers = (*strides, builder.integer("sub", stop, loop.counter), depth_stop or volume(depth), turn)
-            builder.invoke(multiplier, integers, pointers)
+            counts = builder.integer("sub", stop, loop.counter), volume(depth) if depth_stop is None else depth_stop
+            builder.invoke(multiplier, (*strides, *counts, turn, prefetch_step), pointers)
+
+    def _multiplier(self) -> str:
+        """The tile kernel with just enough vectors for this strip."""
+        builder, tile, extent = self._emitter.builder, self._tile, self._column.extent
+        chosen, width = builder.refer(tiles.multiplier(tile, tile.vectors)), builder.integer("sub", *self.range[::-1])
+        last = [math.ceil(((extent - 1) % tile.columns + 1) / tile.lanes)] if type(extent) is int else None
+        for vectors in last or range(tile.vectors - 1, 0, -1):
+            narrower = builder.refer(tiles.multiplier(tile, vectors))
+            chosen = builder.choose(builder.compare("sle", width, vectors * tile.lanes), narrower, chosen, "ptr")
+        return chosen
 
 
 def _strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int, int] | None:
@@ -103,4 +115,5 @@ def _strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int
     row_stride, depth_stride = address.stride(row), address.stride(moving[-1]) if moving else 0
     if row_stride is None or depth_stride is None:
         return None
-    return (row_stride, depth_stride) if all(address.stride(v) == depth_stride * flat[v] for v in moving) else None
+    is_even = all(known_equal(address.stride(var), depth_stride * flat[var]) for var in moving)
+    return (row_stride, depth_stride) if is_even else None

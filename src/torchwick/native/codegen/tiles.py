@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchwick.native.codegen.builder import Builder, Function, lane_list, vector
+from torchwick.ir.sizes import typical
+from torchwick.native.codegen.builder import Builder, Function, Integer, lane_list, vector
 from torchwick.native.codegen.instructions import Instructions, register_type
 from torchwick.native.target import Target
 
@@ -26,7 +27,7 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    strips: int = 1
+    strips: int | None = 1  # None when the sizes of each call decide
 
     @property
     def columns(self) -> int:
@@ -36,18 +37,22 @@ class Tile(NamedTuple):
 def choose_tile(target: Target, dtype: torch.dtype, columns: int, depth: int) -> Tile:
     """The widest tile that the columns fill and whose strip stays in cache, with as many rows as registers allow."""
     lanes = target.lanes(dtype.itemsize)
-    cached = max(2, _STRIP_BYTES // (depth * target.vector_bytes))
-    vectors = min(target.tile_vectors, math.ceil(columns / lanes), cached)
+    cached = max(2, _STRIP_BYTES // (typical(depth) * target.vector_bytes))
+    filled = math.ceil(columns / lanes) if type(columns) is int else target.tile_vectors
+    vectors = min(target.tile_vectors, filled, cached)
     return Tile(dtype, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, lanes)
 
 
-def with_strips(tile: Tile, columns: int, depth: int) -> Tile:
-    """Narrow tiles go in panels, all of about one width."""
+def most_strips(tile: Tile, depth: int) -> int:
+    """Narrow tiles go in panels."""
     if tile.columns >= _WIDE_TILE:
-        return tile
-    most = max(1, min(_PANEL_COLUMNS, _PANEL_BYTES // (depth * tile.dtype.itemsize)) // tile.columns)
-    strips = math.ceil(columns / tile.columns)
-    return tile._replace(strips=math.ceil(strips / math.ceil(strips / most)))
+        return 1
+    return max(1, min(_PANEL_COLUMNS, _PANEL_BYTES // (typical(depth) * tile.dtype.itemsize)) // tile.columns)
+
+
+def prefetch_step(builder: Builder, tile: Tile, strips: Integer) -> Integer:
+    """The bytes of the next rows that one strip fetches per step of the depth."""
+    return builder.divide_up(tile.rows * tile.dtype.itemsize, strips)
 
 
 @functools.cache
@@ -57,14 +62,14 @@ def multiplier(tile: Tile, vectors: int) -> Function:
     `strip` and `out` have `tile.columns` cells per row, of which the first `vectors` vectors are used. `left` is read
     where it lies, one element at a time, which is why weights need no packing. Rows past `rows` repeat the last one.
     """
-    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth", "turn")]
+    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth", "turn", "step")]
     builder = Builder([*integers, "ptr %left", "ptr %strip", "ptr %out"])
     element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
     type, last = instructions.type(tile.dtype), builder.integer("sub", "%rows", 1)
     starts = [builder.integer("mul", builder.integer("min", last, row), "%row_stride") for row in range(tile.rows)]
     lines = [builder.offset(element, "%left", start) for start in starts]
     upcoming = builder.offset(element, "%left", builder.integer("mul", "%row_stride", tile.rows))
-    step = math.ceil(tile.rows * tile.dtype.itemsize / tile.strips)
+    step = "%step" if tile.strips is None else prefetch_step(builder, tile, tile.strips)
     upcoming = builder.offset("i8", upcoming, builder.integer("mul", builder.integer("mul", "%turn", "%depth"), step))
     cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells)) as loop:

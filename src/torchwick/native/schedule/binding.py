@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchwick.ir.graph import Value
 from torchwick.ir.index import ZERO, Index, Quotient, Var
 from torchwick.ir.scalar import TRUE, Scalar, both, load, where
+from torchwick.ir.sizes import known_equal
 from torchwick.native.kernels import Kernel, Loops
 from torchwick.native.schedule.fusion import Plan
 
@@ -61,8 +62,9 @@ def inline(plan: Plan) -> Kernel:
 
 def _stays_inside(read: Scalar) -> bool:
     value, point = read.detail
-    extents = value.type.shape if len(point) == value.type.ndim > 1 else [min(value.type.numel, value.type.span)]
-    return all(index.low >= 0 and index.high < extent for index, extent in zip(point, extents))
+    if len(point) == value.type.ndim > 1:
+        return all(index.is_within(extent) for index, extent in zip(point, value.type.shape))
+    return all(index.is_within(value.type.numel) and index.is_within(value.type.span) for index in point)
 
 
 def assign_slots(kernel: Kernel) -> tuple[Kernel, list[Pointer]]:
@@ -85,7 +87,7 @@ def collapse(kernel: Loops) -> Kernel:
     indices = {inner for scalar in scalars for index in scalar.indices for inner in _nested(index)}
     for group in [kernel.variables, *(scalar.bound for scalar in scalars if scalar.bound)]:
         for outer, inner in itertools.permutations(group, 2):
-            if all(_factor(index, outer) == _factor(index, inner) * inner.extent for index in indices):
+            if all(known_equal(_factor(index, outer), _factor(index, inner) * inner.extent) for index in indices):
                 return collapse(_join(kernel, outer, inner))
     return kernel
 

@@ -16,6 +16,7 @@ import torch
 from torchwick.ir.graph import Node, Value, map_leaves
 from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
 from torchwick.ir.scalar import Scalar, load
+from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
 from torchwick.native.partition import Stretch
@@ -122,16 +123,16 @@ class Fusion:
             return False
         if kind in (Kind.REDUCTION, Kind.MATMUL):
             point = reads[0][1].indices
-            inside = all(index.low >= 0 and index.high < size for index, size in zip(point, value.type.shape))
+            inside = all(index.is_within(size) for index, size in zip(point, value.type.shape))
             if len(reads) > 1 or not isinstance(plan.kernel, Loops) or not inside:
                 return False
-            if volume(reads[0][1].vars) > value.type.numel:
+            if typical(volume(reads[0][1].vars)) > typical(value.type.numel):
                 return False
         return all(self._is_not_repeated(plan, value, read) for _, read in reads)
 
     def _is_not_repeated(self, plan: Plan, value: Value, read: Scalar) -> bool:
         """Whether the plan's loops can be ordered so that they come to each element about once."""
-        if volume(read.vars) > 2 * value.type.numel:
+        if typical(volume(read.vars)) > 2 * typical(value.type.numel):
             return False
         if any(not plan.enclosing[var] <= read.vars for var in read.vars if var in plan.enclosing):
             return False
@@ -187,7 +188,7 @@ class Fusion:
         plan, result = Plan(tail=tail), tail.matmul.result
         batch, row, column, point = self._apply(PRIMITIVES[tail.matmul.op].tiling, plan, result, ())
         plan.product = self._element(plan, result, point)
-        if value.type.shape != result.type.shape:
+        if not known_equal(value.type.shape, result.type.shape):
             position = combine(point, dense_strides(result.type.shape))
             point = locate(position, value.type.shape, dense_strides(value.type.shape))
         element = plan.product if value is result else self._element(plan, value, point)
@@ -198,8 +199,9 @@ class Fusion:
         region = node.result.type.viewed(source.type.shape, strides, offset)
         write = self._copy(Plan(), source, node.result, region)
         copy = self._copy(Plan(), base, node.result)
-        if write and copy and base.type == self._roots[base].type and self._roots[base] not in self._inputs:
-            self._copies.setdefault(self._roots[base], (copy, write))
+        root = self._roots[base]
+        if write and copy and known_equal(base.type, root.type) and root not in self._inputs:
+            self._copies.setdefault(root, (copy, write))
 
     def _add_concatenation(self, node: Node) -> None:
         whole = node.result.type
@@ -258,7 +260,7 @@ def _find_reduced(stretch: Stretch, roots: Roots) -> set[Value]:
         kind = PRIMITIVES[node.op].kind if node.op in PRIMITIVES else Kind.EFFECT
         sources = [value for value in node.inputs if roots[value] in reduced]
         if kind is Kind.REDUCTION or (
-            kind is Kind.POINTWISE and any(value.type.numel == node.result.type.numel for value in sources)
+            kind is Kind.POINTWISE and any(known_equal(value.type.numel, node.result.type.numel) for value in sources)
         ):
             reduced.update(node.outputs)
     return reduced

@@ -12,7 +12,9 @@ import math
 from torchwick.ir.graph import Value
 from torchwick.ir.index import ZERO, Index, Point, Var, combine, volume
 from torchwick.ir.scalar import Scalar, load
-from torchwick.ir.types import Shape, TensorType
+from torchwick.ir.sizes import known_equal, typical
+from torchwick.ir.symbolic import example_of
+from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.native.kernels import Attention, Kernel, Matmul
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.binding import rewrite
@@ -63,18 +65,18 @@ class Layouts:
     def _cost(self, kernel: Matmul, free: bool) -> float:
         row, column = kernel.variables[-2:]
         broadcast, packed = kernel.factors()
-        depth = max(reversed(kernel.product.bound), key=lambda var: var.extent)
-        length = volume(kernel.product.bound)
+        depth = max(reversed(kernel.product.bound), key=lambda var: typical(var.extent))
+        rows, columns, length = map(typical, (row.extent, column.extent, volume(kernel.product.bound)))
         lanes = self._target.lanes(packed.dtype.itemsize)
-        cost: float = row.extent * math.ceil(column.extent / lanes) * length
-        cost += column.extent * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
+        cost: float = rows * math.ceil(columns / lanes) * length
+        cost += columns * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
         if not _is_contiguous(broadcast, depth) and len(kernel.product.bound) == 1:
-            cost += row.extent * length * (_STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else _COPY_COST)
+            cost += rows * length * (_STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else _COPY_COST)
         if broadcast.op != "load":  # it is then computed again for each strip
-            strips = math.ceil(column.extent / (self._target.tile_vectors * lanes))
-            cost += row.extent * length * strips * _TRANSPOSE_COST
+            strips = math.ceil(columns / (self._target.tile_vectors * lanes))
+            cost += rows * length * strips * _TRANSPOSE_COST
         stores_straight = free or _is_contiguous(kernel.place, column)
-        return float(cost + (0 if stores_straight else row.extent * column.extent * _TRANSPOSE_COST))
+        return float(cost + (0 if stores_straight else rows * columns * _TRANSPOSE_COST))
 
     def _choose(self, kernel: Kernel, value: Value, point: Point) -> Shape:
         type = value.type
@@ -103,25 +105,31 @@ def _dominant_read(kernel: Kernel) -> Index | None:
     """The address of the largest read that moves with every loop."""
     reads = [scalar for scalar in kernel.value.walk() if scalar.op == "load" and not scalar.indices[0].data()]
     full = [read for read in reads if read.vars.issuperset(var for var in kernel.variables if var.extent > 1)]
-    return max(full, key=lambda read: volume(read.vars)).indices[0] if full else None
+    return max(full, key=lambda read: typical(volume(read.vars))).indices[0] if full else None
 
 
 def _step(address: Index, index: Index) -> int:
     """How far `address` moves in the first step along one dimension."""
     origin = dict.fromkeys(address.vars, ZERO)
     moved = origin | dict.fromkeys(index.vars, ZERO + 1)
-    return abs(address.substitute(moved).constant - address.substitute(origin).constant)
+    step = address.substitute(moved).constant - address.substitute(origin).constant
+    return -step if example_of(step) < 0 else step
 
 
 def _padding(type: TensorType) -> int:
     return CACHE_LINE // type.dtype.itemsize
 
 
+def _uncrowded(type: TensorType, step: Size) -> Size:
+    """`step`, padded if it is a crowded stride. It is one formula, so that a symbolic size decides when it is known."""
+    period = _CROWDED_STRIDE // type.dtype.itemsize
+    return step + _padding(type) * ((step - 1) % period // (period - 1))
+
+
 def _with_innermost(type: TensorType, inner: list[int]) -> Shape:
     strides, step = [0] * type.ndim, 1
     for dims in (inner, [dim for dim in range(type.ndim) if dim not in inner]):
-        if step * type.dtype.itemsize % _CROWDED_STRIDE == 0:
-            step += _padding(type)
+        step = _uncrowded(type, step)
         for dim in reversed(dims):
             strides[dim] = step
             step *= type.shape[dim]
@@ -131,8 +139,9 @@ def _with_innermost(type: TensorType, inner: list[int]) -> Shape:
 def _following(type: TensorType, model: list[int] | Shape) -> Shape:
     """Strides in the order of the model's, and with its padding. A dimension that it says nothing of goes outermost."""
     strides, step = [0] * type.ndim, 1
-    for dim in sorted(range(type.ndim), key=lambda dim: (model[dim] or math.inf, -dim)):
-        if model[dim] == step + _padding(type) and type.shape[dim] > 1:
+    for dim in sorted(range(type.ndim), key=lambda dim: (typical(model[dim]) or math.inf, -dim)):
+        padded = step + _padding(type) if isinstance(step, int) else _uncrowded(type, step)
+        if known_equal(model[dim], padded) and type.shape[dim] > 1:
             step = model[dim]
         strides[dim] = step
         step *= type.shape[dim]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torchwick.ir.graph import Node, Value
 from torchwick.ir.scalar import FLOATS
+from torchwick.ir.sizes import known_equal
+from torchwick.ir.types import TensorType, dense_strides
 from torchwick.native.partition import Stretch
 from torchwick.native.views import Roots
 from torchwick.ops.table import PRIMITIVES, Kind, aten
@@ -30,7 +32,7 @@ def is_tiled(node: Node) -> bool:
         return False
     if node.op is aten.convolution.default:
         return bool(result.shape[1] > node.args[-1] and math.prod(result.shape[2:]) > 1)
-    return bool(min(result.shape[-2:]) > 1)
+    return all(size > 1 for size in result.shape[-2:])
 
 
 def find_tails(stretch: Stretch, roots: Roots) -> dict[Value, Tail]:
@@ -72,7 +74,12 @@ def _continues(node: Node, members: list[Value], roots: Roots) -> bool:
     for value in node.inputs:
         view, root = value.type, roots[value].type
         if roots[value] in members:
-            reshaped = view.is_contiguous and root.is_contiguous and view.numel == root.numel
-            if view.shape != node.result.type.shape or not (view == root or reshaped):
+            reshaped = _is_row_major(view) and _is_row_major(root) and known_equal(view.numel, root.numel)
+            if not known_equal(view.shape, node.result.type.shape) or not (known_equal(view, root) or reshaped):
                 return False
     return True
+
+
+def _is_row_major(type: TensorType) -> bool:
+    steps = zip(type.shape, type.strides, dense_strides(type.shape))
+    return all(known_equal(size, 1) or known_equal(have, want) for size, have, want in steps)

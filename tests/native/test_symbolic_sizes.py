@@ -9,7 +9,7 @@ from oracle import cases
 import torchwick
 from torchwick.errors import GuardFailed
 from torchwick.ir.graph import Graph, Node, Value, leaves
-from torchwick.ir.symbolic import FUNCTIONS, Scope, Symbolic
+from torchwick.ir.symbolic import FUNCTIONS, Scope, Symbolic, apply
 from torchwick.ir.types import TensorType
 from torchwick.ops import own
 from torchwick.ops.table import aten
@@ -124,11 +124,31 @@ def test_convolution_and_pooling():
     check(network, lambda batch, *plane: (r(batch, 3, *plane),), [(2, 12, 14), (5, 16, 16), (3, 33, 21)])
 
 
-@cases("name", {name: name for name in ("bert", "gpt2", "llama")})
-def test_transformers(name):
+def language_model(name):
     sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100}
     sizes |= {"intermediate_size": 64, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes)).eval()
+    return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes)).eval()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_decodes_with_a_growing_cache():
+    model = language_model("llama")
+
+    def step(token, *past):
+        cache = transformers.DynamicCache()
+        for layer in range(2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        return model(token, past_key_values=cache)[0], cache.layers[1].keys
+
+    def make(length):
+        return torch.randint(100, (1, 1)), *(r(1, 2, length, 12) for _ in range(4))
+
+    check(step, make, [(5,), (2,), (6,), (31,), (200,)])
+
+
+@cases("name", {name: name for name in ("bert", "gpt2", "llama")})
+def test_transformers(name):
+    model = language_model(name)
 
     def make(*shape):
         return torch.randint(100, shape), torch.ones(shape, dtype=torch.long).tril(shape[1] - 2)
@@ -177,7 +197,7 @@ def test_a_late_assumption_is_checked_before_the_code_that_rests_on_it():
         Node(aten._local_scalar_dense.default, (index,), {}, position),
         Node(aten.select.int, (x, 0, position), {}, row),
         Node(aten.exp.default, (row,), {}, result),
-        Node(own.assume, (torchwick.ir.symbolic.apply("ne", position, 3), "it is not 3"), {}, None),
+        Node(own.assume, (apply("ne", position, 3), "it is not 3"), {}, None),
     ]
     tally, data = Tally(), r(5, 4)
     run = native_backend(Graph([x, index], {}, nodes, [result]), False, tally)
@@ -213,3 +233,54 @@ def test_branches_compile_with_outer_symbols():
         return torchwick.cond(x.sum() > 0, lambda x: x.softmax(1) * x.shape[0], lambda x: x - x.mean(0), (x,))
 
     check(function, lambda *shape: (r(shape),), SIZES)
+
+
+def test_a_write_by_an_op_without_a_rule_keeps_sizes_symbolic():
+    def function(x, rows):
+        return (x * 2).index_add_(0, torch.arange(rows.shape[0]), rows).exp()
+
+    check(function, lambda n, m: (r(n + 2, m), r(n, m)), SIZES, fallbacks=["aten.index_add_.default"])
+
+
+def test_a_write_at_a_symbolic_position():
+    def function(cache, seen, new):
+        cache.select(1, seen.shape[0]).copy_(new)
+        return cache[:, : seen.shape[0] + 1].sum(1)
+
+    check(function, lambda n, m: (r(n, m + 3), r(m), r(n)), SIZES)
+
+
+def test_inputs_that_overlap_only_at_a_larger_size():
+    def function(x, y):
+        return x.add_(1) + y
+
+    with torch.no_grad():
+        compiled = Compiled(function, r(3), r(3))
+    memory, copy = torch.arange(30.0), torch.arange(30.0)
+    torch.testing.assert_close(compiled(memory[:20], memory[10:])[0], function(copy[:20], copy[10:]))
+
+
+def test_a_long_sum_is_accurate_though_the_example_was_short():
+    compiled, data = Compiled(torch.sum, r(4)), torch.full([3_000_000], 0.1)
+    torch.testing.assert_close(compiled(data)[0], data.double().sum().float())
+
+
+def test_a_size_that_may_be_zero_is_guarded():
+    compiled = Compiled(lambda x: x[2:].prod(0), r(6))
+    with pytest.raises(AssertionError):
+        compiled(r(2))
+
+
+@cases("dtype", {str(dtype): dtype for dtype in (torch.bfloat16, torch.float64, torch.int8, torch.int64, torch.bool)})
+def test_other_dtypes(dtype):
+    def function(x):
+        return (x * x).t().contiguous(), x.amax(0), torch.cat([x, x.flip(0)], 1)
+
+    check(function, lambda *shape: (torch.randint(4, shape).to(dtype),), SIZES)
+
+
+def test_a_symbolic_divisor_is_guarded_against_zero():
+    compiled = Compiled(lambda x: x // (x.shape[0] - 3), torch.arange(5))
+    torch.testing.assert_close(compiled(torch.arange(9))[0], torch.arange(9) // 6)
+    with pytest.raises(AssertionError):
+        compiled(torch.arange(3))

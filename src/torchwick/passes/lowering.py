@@ -15,6 +15,7 @@ from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.functionalizing import Functionalizing
 from torchwick.dispatch.inference import covers
 from torchwick.dispatch.tracing import Tracing
+from torchwick.errors import Unsupported
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Symbolic, substituted
@@ -27,6 +28,9 @@ from torchwick.passes.redundancy import merge_duplicates, remove_unused
 
 def lower(graph: Graph) -> Graph:
     """The result writes only at its end, to its inputs. It is right only where no gradients are needed."""
+    sizes = leaves(Symbolic, [(value.type.shape, value.type.strides) for value in graph.inputs])
+    if not all(size.symbols.issubset(graph.outer_symbols) for size in sizes):
+        raise Unsupported("the layout of an input depends on a symbol that the graph is not given")
     with torch.inference_mode(False), torch.no_grad(), torch_private.autocast_disabled():
         graph = remove_unused(merge_duplicates(_retrace(graph)))
     check_graph(graph)

@@ -84,13 +84,12 @@ def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
     work, table = sum(code.work for code in codes), _Table(len(schedule.tensors))
     long = not known_at_most(work, _WORTH_A_TEAM - 1)
     team = has_team and long and any(code.parallel for code in codes)
-    fits_stack = known_at_most(schedule.arena_bytes + scratch_bytes, _LARGEST_STACK_ARENA)
-    takes_workspace = long or not schedule.tensors or not fits_stack or type(schedule.arena_bytes) is not int
+    memory = schedule.arena_bytes + scratch_bytes
+    takes_workspace = long or not schedule.tensors or type(memory) is not int or memory > _LARGEST_STACK_ARENA
     body = _body(schedule, codes, table, scratch_bytes, team)
     if long or any(code.parallel for code in codes):
         body = _starter(body, table, schedule.arena_bytes, scratch_bytes, len(codes), work, team)
-    stack_bytes = None if takes_workspace else schedule.arena_bytes + scratch_bytes
-    function = _builtin(body, table, stack_bytes)
+    function = _builtin(body, table, None if takes_workspace else memory)
     return Entry(function, list(table.slots), takes_workspace, schedule.arena_bytes, scratch_bytes)
 
 
@@ -152,6 +151,13 @@ def _starter(
     return builder.finish("start")
 
 
+def _when_either(builder: Builder, first: bool | str, second: bool | str) -> contextlib.AbstractContextManager[None]:
+    """A condition is a register, or is known already."""
+    if first is True or second is True:
+        return contextlib.nullcontext()
+    return builder.when(builder.emit(f"or i1 {first or 0}, {second or 0}"))
+
+
 def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_bytes: int, team: bool) -> Function:
     builder = table.reader(["ptr %table"])
 
@@ -169,18 +175,23 @@ def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_by
     first_counters = builder.offset("i8", base(ARENA), schedule.arena_bytes)
     scratch = builder.offset("i8", counters, aligned(8 * len(codes)))
     progress_stride = builder.integer("sdiv", scratch_bytes, 8)
+    was_shared: bool | str = False
     for position, (code, (_, arguments, commits)) in enumerate(zip(codes, schedule.launches)):
-        if team and position and (code.parallel or codes[position - 1].parallel):
-            builder.call("void", "GOMP_barrier")
-        alone = team and not code.parallel
+        shared: bool | str = team and code.parallel
+        if shared and type(code.work) is not int:
+            shared = builder.compare("sge", code.work, _WORTH_SHARING)
+        if position and (shared or was_shared):
+            with _when_either(builder, shared, was_shared):
+                builder.call("void", "GOMP_barrier")
+        was_shared = shared
+        sharers = builder.choose(shared, threads, 1) if isinstance(shared, str) else threads if shared else 1
         with contextlib.ExitStack() as conditions:
-            if alone:
-                conditions.enter_context(builder.when(is_first))
+            conditions.enter_context(_when_either(builder, shared or not team, is_first))
             if commits:  # they come last, so every check has run by now
                 held = builder.emit(f"load i8, ptr {base(FLAG)}")
                 conditions.enter_context(builder.when(builder.emit(f"icmp ne i8 {held}, 0")))
             buffers = [builder.offset("i8", base(which), offset) for which, offset in arguments]
-            integers = thread, 1 if alone else threads, progress_stride
+            integers = thread, sharers, progress_stride
             pointers = builder.offset("i64", first_counters, position), scratch, *buffers
             builder.invoke(builder.refer(code.function), integers, pointers, code.numbers)
     return builder.finish("run")

@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test lint bench peers conformance
+.PHONY: demo test test-decoder test-pythons lint bench peers conformance
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-decoder:
+	tools/on_pythons.sh decoder "$(PYTHONS)"
+
+# Not part of CI, as PyTorch is a large download for each version.
+test-pythons:
+	tools/on_pythons.sh interpreter "$(PYTHONS)" \
+		$(or $(ARGS),tests/decoder tests/frontend tests/runtime tests/capture tests/test_models.py)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

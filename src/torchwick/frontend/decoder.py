@@ -1,6 +1,9 @@
 """Translates CPython's bytecode into the interpreter's own instructions. Python versions differ only here.
 
 A call always has two slots under its arguments: the callable and `NULL`, in either order.
+Whatever has no translation becomes the instruction `unknown`, which matters only if the program reaches it.
+
+This module imports nothing from torchwick, so that it can be tested on interpreters that lack PyTorch.
 """
 
 from __future__ import annotations
@@ -13,8 +16,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
-
-from torchwick.errors import Unsupported
 
 VERSION = sys.version_info[:2]
 SUPPORTED_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))
@@ -76,8 +77,11 @@ class _Raw:
         return self.code.co_names[self.arg >> flag_bits]
 
     def local(self, number: int | None = None) -> str:
-        name: str = self.code._varname_from_oparg(self.arg if number is None else number)  # type: ignore[attr-defined]
-        return name
+        """A variable of an inlined comprehension, or `__class__`, may share a free variable's name. It gets a mark."""
+        code, number = self.code, self.arg if number is None else number
+        name: str = code._varname_from_oparg(number)  # type: ignore[attr-defined]
+        is_namesake = name in code.co_freevars and number < len({*code.co_varnames, *code.co_cellvars})
+        return f"{name}'" if is_namesake else name
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,7 +103,7 @@ def _decode(code: CodeType, identity: int) -> Program:
 
 def decode(code: CodeType) -> Program:
     if VERSION not in SUPPORTED_VERSIONS:
-        raise Unsupported(f"the bytecode of Python {VERSION[0]}.{VERSION[1]} is unknown", "Use Python 3.11 to 3.14.")
+        return Program([("unknown", f"set of Python {VERSION[0]}.{VERSION[1]}")], [0], [])
     return _decode(code, id(code))  # equal code objects may still hold different nested ones
 
 
@@ -124,6 +128,11 @@ _OPERATORS = "add and floordiv lshift matmul mul mod or pow rshift sub truediv x
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _CONVERSIONS = (None, str, repr, ascii)
 _FUNCTION_PARTS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 8: "__closure__", 16: "__annotate__"}
+_INTRINSICS: dict[str, Instruction] = {
+    "INTRINSIC_STOPITERATION_ERROR": ("forbid_stop_iteration", None),
+    "INTRINSIC_UNARY_POSITIVE": ("unary", "pos"),
+    "INTRINSIC_LIST_TO_TUPLE": ("apply", tuple),
+}
 
 
 def _fixed(*instructions: Instruction) -> Translation:
@@ -188,8 +197,8 @@ def _make_function(raw: _Raw) -> list[Instruction]:
 
 
 def _intrinsic(raw: _Raw) -> list[Instruction]:
-    known: dict[int, Instruction] = {3: ("forbid_stop_iteration", None), 5: ("unary", "pos"), 6: ("apply", tuple)}
-    return [known.get(raw.arg, ("unknown", f"{raw.name} {raw.arg}"))]
+    name = getattr(dis, f"_intrinsic_{raw.name[-1]}_descs")[raw.arg]
+    return [_INTRINSICS.get(name, ("unknown", name))]
 
 
 _TRANSLATIONS: dict[str, Translation] = {
@@ -218,12 +227,18 @@ _TRANSLATIONS: dict[str, Translation] = {
     "LOAD_GLOBAL": _load_global,
     "STORE_GLOBAL": _named("store_global"),
     "DELETE_GLOBAL": _named("delete_global"),
+    "IMPORT_NAME": _named("import_module"),
+    "IMPORT_FROM": _named("import_from"),
+    # Class bodies
     "LOAD_BUILD_CLASS": _fixed(("constant", builtins.__build_class__)),
     "LOAD_NAME": _named("load_name"),
     "STORE_NAME": _named("store_name"),
-    "LOAD_CLASSDEREF": _local("load_cell"),
-    "IMPORT_NAME": _named("import_module"),
-    "IMPORT_FROM": _named("import_from"),
+    "DELETE_NAME": _named("delete_name"),
+    "LOAD_LOCALS": _fixed(("load_namespace", None)),
+    "LOAD_CLASSDEREF": lambda raw: [("load_namespace", None), ("load_entry_or_cell", raw.local())],
+    "LOAD_FROM_DICT_OR_DEREF": _local("load_entry_or_cell"),
+    "LOAD_FROM_DICT_OR_GLOBALS": _named("load_entry_or_global"),
+    "SETUP_ANNOTATIONS": _fixed(("build_dict", 0), ("store_name", "__annotations__")),
     # Attributes, items and operators
     "LOAD_ATTR": _load_attribute,
     "LOAD_METHOD": lambda raw: [("get_attribute", raw.global_name()), _PUSH_NULL],
@@ -248,7 +263,12 @@ _TRANSLATIONS: dict[str, Translation] = {
     "COMPARE_OP": _compare,
     "IS_OP": _counted("identical"),
     "CONTAINS_OP": _counted("contains"),
+    # Patterns
     "GET_LEN": _fixed(("copy", 1), ("apply", len)),
+    "MATCH_SEQUENCE": _fixed(("match_kind", "sequence")),
+    "MATCH_MAPPING": _fixed(("match_kind", "mapping")),
+    "MATCH_KEYS": _fixed(("match_keys", None)),
+    "MATCH_CLASS": _counted("match_class"),
     # Building and unpacking
     "BUILD_TUPLE": _counted("build_tuple"),
     "BUILD_LIST": _counted("build_list"),
@@ -288,7 +308,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     "CALL": lambda raw: [("call", (raw.arg, raw.keywords))],
     "CALL_KW": _counted("call_with_names"),
     "CALL_FUNCTION_EX": lambda raw: [*_null_if(VERSION < (3, 14) and not raw.arg & 1), ("call_unpacked", None)],
-    "CALL_INTRINSIC_1": _intrinsic,
+    **dict.fromkeys(["CALL_INTRINSIC_1", "CALL_INTRINSIC_2"], _intrinsic),
     "MAKE_FUNCTION": _make_function,
     "SET_FUNCTION_ATTRIBUTE": lambda raw: [("set_function_part", _FUNCTION_PARTS[raw.arg])],
     "RETURN_VALUE": _fixed(("finish", None)),

@@ -184,16 +184,15 @@ class Corpus(unittest.TestCase):
                 translations[offset].append(instruction)
             for theirs in dis.get_instructions(code):
                 if (mine := translations[theirs.offset]) and mine[0][0] != "unknown":
-                    with self.subTest(code=code, instruction=theirs):
-                        self.check_operands(program, mine, theirs)
+                    self.check_operands(program, mine, theirs)
 
     def check_operands(self, program, mine, theirs):
         names = tuple(arg.rstrip("'") for _, arg in mine if type(arg) is str)
         if theirs.opcode in dis.hasjrel:
             (target,) = (arg for op, arg in mine if op.startswith(("jump", "next_", "send")))
-            self.assertEqual(target, sum(offset < theirs.argval for offset in program.offsets))
+            self.assertEqual(target, sum(offset < theirs.argval for offset in program.offsets), theirs)
         elif theirs.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree):
-            self.assertEqual(names, theirs.argval if type(theirs.argval) is tuple else (theirs.argval,))
+            self.assertEqual(names, theirs.argval if type(theirs.argval) is tuple else (theirs.argval,), theirs)
 
 
 class Translations(unittest.TestCase):

@@ -65,3 +65,18 @@ def test_a_bad_token_leaves_the_model_usable():
         compiled(**inputs | {"input_ids": inputs["input_ids"] + 100})
     assert_close_outputs(compiled(**inputs), model(**inputs))
     assert_compiled(compiled, compiles=1, native=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}, {"cache_implementation": "static"}])
+def test_generate(options):
+    config = transformers.AutoConfig.for_model("llama", **CONFIGS["llama"] | {"eos_token_id": None})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    compiled = torchwick.compile(model, fullgraph=True)
+    for length in (3, 6, 4):
+        ids, tokens = torch.randint(1, 100, (1, length)), []
+        for each in (model, compiled):
+            torch.manual_seed(length)
+            tokens.append(each.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, **options))
+        assert torch.equal(*tokens)
+    stats = torchwick.stats(compiled)
+    assert stats.compiles <= 4 and stats.kernels and not stats.eager_calls

@@ -16,7 +16,10 @@ _C: Any = torch._C
 _module: Any = torch.nn.modules.module
 
 pytree: Any = torch.utils._pytree
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+native_apply: Any = vars(_C._FunctionBase)["apply"]
+# Where a custom function finds the native `apply`. From PyTorch 2.14 `Function` has it itself.
+_holds_apply = vars(torch.autograd.Function)["apply"] is native_apply
+FunctionBase: Any = torch.autograd.Function if _holds_apply else torch.autograd.function._SingleLevelFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 TensorBase: type = _C.TensorBase

@@ -231,8 +231,10 @@ def advances(p, x):
 @pytest.mark.parametrize("function", [appends_outside, appends_inside, advances])
 def test_compile_never_repeats_or_drops_a_branchs_python_effects(function):
     fast = torchwick.compile(function)
-    with pytest.warns(torchwick.TraceWarning, match="side effect"):
-        got = [fast(p, torch.ones(2)) for p in (NO, YES)]
+    got = [fast(p, torch.ones(2)) for p in (NO, YES)]
+    assert torchwick.stats(fast).breaks == 1
+    with pytest.raises(torchwick.GraphBreak, match="side effect"):
+        torchwick.compile(function, fullgraph=True)(NO, torch.ones(2))
     OUTSIDE.clear()
     assert_same(got, [function(p, torch.ones(2)) for p in (NO, YES)])
     OUTSIDE.clear()

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import warnings
 
@@ -8,6 +9,7 @@ from oracle import assert_compiled, assert_same
 from torch import nn
 
 import torchwick
+from torchwick.frontend import interpreter
 
 
 def uses_an_address(x):
@@ -19,11 +21,15 @@ UNCAPTURED_LINE = uses_an_address.__code__.co_firstlineno + 2
 
 
 def test_code_that_cannot_be_captured_runs_eagerly_and_warns_once():
-    compiled, x = torchwick.compile(uses_an_address), torch.ones(2)
-    with pytest.warns(torchwick.TraceWarning, match="data_ptr") as caught:
+    def reads_its_frame(x):
+        return eval("x + 1")
+
+    compiled, x = torchwick.compile(reads_its_frame), torch.ones(2)
+    with pytest.warns(torchwick.TraceWarning, match="eval") as caught:
         results = [compiled(x) for _ in range(3)]
     assert_same(results, [x + 1] * 3)
-    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, UNCAPTURED_LINE)]
+    line = reads_its_frame.__code__.co_firstlineno + 1
+    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]
     assert torchwick.stats(compiled).eager_calls == 3
 
 
@@ -84,7 +90,7 @@ def test_reset():
 
 def test_past_the_recompile_limit_new_calls_run_eagerly():
     compiled = torchwick.compile(lambda x, text: x * len(text), options={"recompile_limit": 2})
-    with pytest.warns(torchwick.TraceWarning, match="limit of 2"):
+    with pytest.warns(torchwick.TraceWarning, match="limit of 2.*`text` has changed"):
         results = [compiled(torch.ones(()), text) for text in ("a", "bb", "ccc", "a")]
     assert results == [1, 2, 3, 1]
     assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (2, 1)
@@ -119,3 +125,55 @@ def test_an_active_mode_sees_every_op():
     with FlopCounterMode(display=False) as counter, warnings.catch_warnings(action="ignore"):
         compiled(torch.ones(4, 4))
     assert counter.get_total_flops() == 128
+
+
+def test_stances():
+    compiled, x = torchwick.compile(torch.neg), torch.ones(2)
+    compiled(x)
+    with torchwick.set_stance("fail_on_recompile"):
+        assert_same(compiled(x), -x)
+        with pytest.raises(torchwick.GuardFailed, match="fail_on_recompile"):
+            compiled(x.double())
+    with torchwick.set_stance("eager_on_recompile"):
+        assert_same((compiled(x), compiled(x.double())), (-x, -x.double()))
+    with torchwick.set_stance("force_eager"):
+        assert_same(compiled(x.int()), -x.int())
+    assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (1, 1)
+    with pytest.raises(ValueError, match="unknown stance"):
+        torchwick.set_stance("lazy")
+
+
+def test_a_program_too_long_to_trace_runs_eagerly_and_names_its_loop(monkeypatch):
+    def counts(x):
+        for _ in range(1000):
+            x = x + 1
+        return x
+
+    monkeypatch.setattr(interpreter, "MOST_STEPS", 100)
+    with pytest.warns(torchwick.TraceWarning, match=r"(?s)more than 100 steps.*x = x \+ 1"):
+        assert torchwick.compile(counts)(torch.zeros(())) == 1000
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x, scale=1):
+        return self.decoder(x) * scale
+
+    def generate(self, x):
+        return self.forward(self(self.encoder(x)))
+
+
+@torch.no_grad()
+def test_a_modules_own_methods_use_compiled_code():
+    model, x = Translator(), torch.randn(2, 3)
+    compiled = torchwick.compile(model, fullgraph=True)
+    assert_same(compiled.generate(x), model.generate(x))
+    assert_compiled(compiled, compiles=3, native=True)
+    assert compiled.encoder is model.encoder and type(model.encoder) is nn.Linear
+    assert inspect.signature(compiled.forward) == inspect.signature(model.forward)
+    outer = torchwick.compile(compiled.generate, fullgraph=True)
+    assert_same(outer(x), model.generate(x))
+    assert_compiled(outer, compiles=1, native=True)

@@ -55,7 +55,7 @@ def _count(change: int) -> None:
         _users += change
         if _users == 0:
             torch.compiler.is_compiling.__code__ = _ORIGINAL_CODE
-            del torch_private.FunctionBase.apply
+            torch_private.FunctionBase.apply = torch_private.native_apply
         elif _users == change:
             torch.compiler.is_compiling.__code__ = _pytorchs_is_compiling.__code__
             torch_private.FunctionBase.apply = classmethod(_apply_function)

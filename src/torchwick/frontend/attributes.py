@@ -185,6 +185,12 @@ def _read_field(vm: Interpreter, field: Any, instance: Any) -> Any:
         raise Unsupported(f"the program reads `{name}` of a generator")
     if type(instance) is types.MethodType and name in ("__func__", "__self__"):
         return getattr(instance, name)
+    if name == "__annotations__" and not vm.heap.older(instance):
+        lazy = vars(field.__objclass__).get("__annotate__")  # native code would run it, unguarded
+        if lazy and (annotate := lazy.__get__(instance)) is not None:
+            if annotate not in vm.heap.annotations:
+                vm.heap.annotations[annotate] = vm.call(annotate, 1)
+            return vm.heap.annotations[annotate]
     return vm.heap.read_field(instance, field)
 
 

@@ -68,6 +68,6 @@ def call_python(
     variables = bind_arguments(code, args, kwargs, default)
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))
-    builtins = vm.heap.constant(function.__builtins__)  # type: ignore[attr-defined]
+    builtins = vm.heap.constant(_FUNCTION_FIELDS["__builtins__"].__get__(function))
     resumable &= not code.co_flags & inspect.CO_GENERATOR
     return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables, is_resumable=resumable))

@@ -177,9 +177,9 @@ def _call_comparing(vm: Interpreter, method: Any, container: Any, args: Any, kwa
         if name != "remove" and is_plain(vm, (contents, args)):
             return natively(getattr(by_value(vm, contents), name), *by_value(vm, args))
         return vm.call_body(_SEARCHES[name], container if name == "remove" else contents, *args)
+    if name in ("__eq__", "__ne__") and not isinstance(args[0], dict if owner in MAPPINGS else owner):
+        return NotImplemented
     if name in ("__eq__", "__ne__") and owner in (list, tuple) and not is_plain(vm, (contents, args)):
-        if not isinstance(args[0], owner):
-            return NotImplemented
         equal = vm.call_body(bodies.equal_sequences, contents, args[0])
         return equal if name == "__eq__" else operator.not_(equal)
     if name in _BY_VALUE:

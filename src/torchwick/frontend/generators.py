@@ -42,6 +42,8 @@ class Generator:
             raise Raised(TypeError("can't send non-None value to a just-started generator"))
         if self.frame.finished:
             raise Raised(StopIteration())
+        if self._running:  # before its stack is touched
+            raise Raised(ValueError("generator already executing"))
         self.frame.stack.append(value)
         return self._resume(None)
 

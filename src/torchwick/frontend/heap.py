@@ -54,6 +54,7 @@ class Heap:
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}
+        self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
         self._tracing, self._history = tracing, history
         self._sizes: dict[Any, Any] = {}
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in

@@ -157,7 +157,8 @@ def _fields_of(value: Any) -> list[Any]:
     if kind is types.CellType:
         return [CELL_CONTENTS]
     if kind is types.FunctionType:
-        return [vars(kind)[name] for name in (*_FUNCTION_PARTS, "__annotations__")]
+        is_lazy = getattr(value, "__annotate__", None) is not None  # then reading annotations would evaluate them
+        return [vars(kind)[name] for name in (*_FUNCTION_PARTS, "__annotate__" if is_lazy else "__annotations__")]
     slots = [field for cls in kind.__mro__ if "__slots__" in vars(cls) for field in vars(cls).values()]
     fields = [field for field in slots if type(field) is types.MemberDescriptorType]
     if isinstance(value, collections.defaultdict):

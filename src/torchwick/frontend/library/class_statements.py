@@ -7,6 +7,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
+from torchwick.frontend import protocols
 from torchwick.frontend.decoder import decode
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.library.registry import handles
@@ -29,7 +30,7 @@ def build_class(vm: Interpreter, body: types.FunctionType, name: str, /, *bases:
     code, cells = body.__code__, dict(zip(body.__code__.co_freevars, body.__closure__ or ()))
     frame = Frame(code, decode(code), vm.frame.globals, vm.frame.builtins, cells)
     vm.run(frame)
-    return vm.call(metaclass, name, bases, frame.namespace)
+    return protocols.invoke(vm, metaclass, "__call__", name, bases, frame.namespace)
 
 
 @handles(type.__new__)

@@ -252,6 +252,11 @@ def exception_info(vm: Interpreter) -> Any:
     return None, None, None
 
 
+@handles(sys.exception)
+def handled_exception(vm: Interpreter) -> Any:
+    return exception_info(vm)[1]
+
+
 # Context variables. What the program sets is kept aside, and is set for real only if it outlasts the capture.
 
 

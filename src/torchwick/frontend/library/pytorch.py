@@ -90,7 +90,10 @@ def resolve_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
     return vm.heap.query(getattr, namespace, name) if found else attributes.absent(vm, namespace, name)
 
 
-@handles(vars(torch.autograd.Function)["apply"].__func__)
+_APPLY = vars(torch.autograd.Function)["apply"]  # native from PyTorch 2.14
+
+
+@handles(getattr(_APPLY, "__func__", _APPLY))
 def apply_function(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if own.needs_autograd([arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]):
         raise Unsupported(f"gradients are needed through `{cls.__name__}`, a custom autograd function")

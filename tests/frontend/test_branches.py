@@ -1,4 +1,7 @@
-"""A plain branch or loop on a tensor stays in one native graph."""
+"""A plain branch or loop on a tensor stays in one native graph.
+
+PYTEST_DONT_REWRITE, since a rewritten `assert` is not a plain one.
+"""
 
 import pytest
 import torch

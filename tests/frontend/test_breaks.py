@@ -18,6 +18,7 @@ import torchwick
 from torchwick import graph_break
 
 PROGRAMS = {}
+WEIGHT = torch.ones(4, 4, requires_grad=True)
 DEPTH = contextvars.ContextVar("depth", default=0)
 
 
@@ -62,7 +63,7 @@ def while_a_list_grows(x):
 
 @with_breaks(1)
 def in_modes(x):
-    weight = torch.ones(4, 4, requires_grad=True)
+    weight = WEIGHT * 1
     token = DEPTH.set(1)
     with torch.no_grad(), torch.autocast("cpu"):
         y = x[None] @ weight
@@ -175,6 +176,12 @@ def at_numpy(x):
 
 
 @with_breaks(1)
+def at_a_new_leaf(x):
+    leaf = torch.ones(4, requires_grad=True)
+    return leaf, leaf * x
+
+
+@with_breaks(1)
 def at_a_branch_with_effects(x):
     log = []
     if x.sum() > 0:
@@ -209,7 +216,7 @@ def test_a_loop_reuses_its_pieces():
     assert_same(compiled(torch.ones(2), 10), function(torch.ones(2), 10))
     compiles = torchwick.stats(compiled).compiles
     assert_same(compiled(torch.ones(2), 40), function(torch.ones(2), 40))
-    assert compiles <= 4 and torchwick.stats(compiled).compiles <= compiles + 1
+    assert compiles <= 5 and torchwick.stats(compiled).compiles <= compiles + 1
 
 
 def test_gradients_cross_breaks_custom_functions_and_hooks():

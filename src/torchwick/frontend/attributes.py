@@ -69,7 +69,7 @@ def native_getattribute(vm: Interpreter, method: Any, owner: Any, name: str) -> 
 
 
 def _is_ordinary(definer: type) -> bool:
-    return definer.__module__ in _ORDINARY_MODULES or definer is types.SimpleNamespace
+    return definer.__module__ in _ORDINARY_MODULES or definer in (types.SimpleNamespace, types.UnionType)
 
 
 def _native_lookup(vm: Interpreter, definer: type, owner: Any, name: str) -> Any:

@@ -118,33 +118,36 @@ def _as_cond(vm: Interpreter, frame: Frame, test: FakeTensor, targets: dict[bool
     patches = {here: _TANGLED, join: ("arrive", None)}
     stored = flow.stored_in(flow.reachable(list(targets.values()), [join]))
     names = [] if join is None else sorted(stored & flow.live(join))
+    stacks: dict[bool, list[bool]] = {}  # which slots each path left alone
     endings: dict[bool, tuple[list[Any], Any]] = {}
     merged: dict[int, type] = {}  # the leaves that are numbers, and differ
 
-    def side(truth: bool) -> Callable[[], Any]:
-        def run() -> Any:
-            with purity.in_subgraph(vm, [*variables.values(), *frame.stack]) as existing:
-                path = _run_path(vm, frame, variables, targets[truth], patches)
-                if path.finished != (join is None):
-                    raise Unsupported("an exception changes the course of a branch on a tensor")
-                stack = path.stack[-1:] if join is None else path.stack[:-1]
-                # A tensor under the stack's top has not changed, and must stay the object that it is.
-                kept = [old is new for old, new in zip([*frame.stack, *[MISSING] * len(stack)], stack)]
-                state = [path.locals.get(name, MISSING) for name in names], [v for v, k in zip(stack, kept) if not k]
-                leaves, structure = endings[truth] = _taken_apart(vm, state, existing)
-            parts = [_as_tensor(leaf) if place in merged else leaf for place, leaf in enumerate(leaves)]
-            return repr(structure), kept, [part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts]
+    def run_side(truth: bool) -> Any:
+        with purity.in_subgraph(vm, [*variables.values(), *frame.stack]) as existing:
+            path = _run_path(vm, frame, variables, targets[truth], patches)
+            if path.finished != (join is None):
+                raise Unsupported("an exception changes the course of a branch on a tensor")
+            stack = path.stack[-1:] if join is None else path.stack[:-1]
+            stacks[truth] = [old is new for old, new in zip([*frame.stack, *[MISSING] * len(stack)], stack)]
+            kept = list(map(all, zip(*stacks.values())))
+            state = [path.locals.get(name, MISSING) for name in names], [v for v, k in zip(stack, kept) if not k]
+            leaves, structure = endings[truth] = _taken_apart(vm, state, existing)
+        parts = [_as_tensor(leaf) if place in merged else leaf for place, leaf in enumerate(leaves)]
+        return repr(structure), kept, [part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts]
 
-        return run
-
-    try:
-        _, kept, parts = tensors.recorded(vm, cond, test, side(True), side(False))
-    except BranchMismatch:
-        pairs = enumerate(zip(endings[True][0], endings[False][0])) if len(endings) == 2 else ()
-        merged = {p: kind for p, (a, b) in pairs if (kind := _kind(a)) and kind is _kind(b) and _Fixed(a) != _Fixed(b)}
-        if not merged:
-            raise
-        _, kept, parts = tensors.recorded(vm, cond, test, side(True), side(False))
+    # What differs is known only once both paths have run. They have no effects, so they may run again.
+    for attempts_left in (2, 1, 0):
+        try:
+            _, kept, parts = tensors.recorded(vm, cond, test, lambda: run_side(True), lambda: run_side(False))
+            break
+        except BranchMismatch:
+            if not attempts_left or len(endings) < 2:
+                raise
+            if endings[True][1] == endings[False][1]:
+                pairs = enumerate(zip(endings[True][0], endings[False][0]))
+                merged = {n: kind for n, (a, b) in pairs if (kind := _kind(a)) and kind is _kind(b) and _Fixed(a) != _Fixed(b)}
+                if not merged and stacks[True] == stacks[False]:
+                    raise
     leaves = [_as_number(vm, part, merged[place]) if place in merged else part for place, part in enumerate(parts)]
     values, fresh = endings[True][1].rebuilt(leaf.value if type(leaf) is _Fixed else leaf for leaf in leaves)
     _assign(frame, names, values)

@@ -22,7 +22,7 @@ from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.machine import Machine
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import MISSING, Raised
+from torchwick.frontend.values import MISSING, Raised, natively
 from torchwick.pysource import FunctionWriter
 
 
@@ -63,7 +63,8 @@ class Concrete(Machine):
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = self.frame
-        assert frame is not None
+        if frame is None:  # a generator passes an exception on to the one that it delegates to
+            return natively(function, *args, **kwargs)
         if function is super and not args:
             args = frame.implicit_super_arguments(lambda cell: cell.cell_contents)
         try:

@@ -40,11 +40,11 @@ class Program:
     handlers: list[tuple[range, Handler]]  # by bytecode offset
 
     def only_raises_from(self, position: int) -> bool:
-        """Whether the code here runs straight into a `raise` that nothing in the function handles."""
+        """Whether the code here runs straight into a `raise` that no `except` of the function can catch."""
         for place in range(position, len(self.instructions)):
             op = self.instructions[place][0]
             if op == "throw" or op.startswith(("jump", "next_", "finish", "suspend", "rethrow")):
-                return op == "throw" and self.handler_at(place) is None
+                return op == "throw" and (self.handler_at(place) is None or ("match_exception", None) not in self.instructions)
         return False
 
     def handler_at(self, position: int) -> Handler | None:

@@ -55,6 +55,9 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     if name in _UNRECORDED:
         raise Unsupported(f"`{name}` reaches a tensor's memory or history, which a graph cannot record")
 
+    if kwargs.get("requires_grad", False) is not False:
+        raise Unsupported(f"`{name}` makes a leaf that takes gradients, which a graph cannot record")
+
     def leaf(value: Any) -> Any:
         if isinstance(value, FakeTensor):
             require_strided(value)

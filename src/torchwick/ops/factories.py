@@ -82,7 +82,8 @@ class Arange:
     def element(at: At, start: Any, end: Any, step: Any = 1, **options: Any) -> Scalar:
         if isinstance(example_of(start), int) and isinstance(example_of(step), int):
             return value_of(at.point[0] * step + start).to(at.type.dtype)
-        return (value_of(at.point[0]).to(torch.float64) * step + start).to(at.type.dtype)
+        number: Scalar = value_of(at.point[0]).to(torch.float64) * step + start
+        return number.to(at.type.dtype)
 
 
 @composite(aten.arange.default, aten.arange.start)

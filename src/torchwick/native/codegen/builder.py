@@ -16,7 +16,7 @@ Integer = str | int  # an i64: a register, or a size
 
 # The operands of a division are never negative.
 _FOLDS: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
-_FOLDS |= {"sdiv": operator.floordiv, "srem": operator.mod}
+_FOLDS |= {"sdiv": operator.floordiv, "srem": operator.mod, "and": operator.and_}
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
@@ -168,7 +168,7 @@ class Builder:
         return pointer if count == 0 else self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}")
 
     def integer(self, op: str, left: Integer, right: Integer) -> Integer:
-        """add, sub, mul, sdiv or srem, or min or max."""
+        """add, sub, mul, sdiv, srem or and, or min or max."""
         left, right = self.size(left), self.size(right)
         if type(left) is type(right) is int:
             return cast(int, _FOLDS[op](left, right))
@@ -195,18 +195,25 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, start: Integer, stop: Integer, step: Integer = 1, carried: Sequence[tuple[str, str]] = ()
+        self,
+        start: Integer,
+        stop: Integer,
+        step: Integer = 1,
+        carried: Sequence[tuple[str, str]] = (),
+        is_entered: bool = False,
     ) -> Iterator[Loop]:
-        """`carried` has (type, first value) pairs. A loop that carries values must make at least one pass."""
+        """`carried` has (type, first value) pairs. `is_entered` promises at least one pass."""
         start, stop, step = self.size(start), self.size(stop), self.size(step)
         counter, names = self._fresh(), [self._fresh() for _ in carried]
         loop = Loop(counter, list(names), Block(self.block.depth + 1))
         with self.inside(loop.block):
             yield loop
         label = counter[1:]
-        if carried or (isinstance(start, int) and isinstance(stop, int) and start < stop):
+        is_entered |= isinstance(start, int) and isinstance(stop, int) and start < stop
+        if is_entered:
             self.do(f"br label %{label}.enter")
         else:
+            self.do(f"br label %{label}.test\n{label}.test:")
             self.do(f"br i1 {self.emit(f'icmp slt i64 {start}, {stop}')}, label %{label}.enter, label %{label}.exit")
         self.do(f"{label}.enter:\nbr label %{label}.body\n{label}.body:")
         phis = [(counter, ("i64", start), f"{counter}.next"), *zip(names, carried, loop.carried)]
@@ -216,6 +223,8 @@ class Builder:
         self.do(f"br label %{label}.end\n{label}.end:\n{counter}.next = add nsw i64 {counter}, {step}")
         again = self.emit(f"icmp slt i64 {counter}.next, {stop}")
         self.do(f"br i1 {again}, label %{label}.body, label %{label}.exit\n{label}.exit:")
+        for place, ((type, first), last) in enumerate(zip(carried, loop.carried) if not is_entered else ()):
+            loop.carried[place] = self.emit(f"phi {type} [{first}, %{label}.test], [{last}, %{label}.end]")
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[str], None]]:

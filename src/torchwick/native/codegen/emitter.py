@@ -16,7 +16,7 @@ import torch
 
 from torchwick.ir.index import ZERO, Atom, Computed, Index, Quotient, Var, volume
 from torchwick.ir.scalar import TRUE, Scalar, identity, load
-from torchwick.ir.sizes import is_multiple, known_at_most, known_equal, typical
+from torchwick.ir.sizes import is_multiple, known_at_most, known_equal
 from torchwick.ir.types import Size
 from torchwick.native.codegen import costs
 from torchwick.native.codegen.builder import Block, Builder, Integer, Loop, lane_list, uniform, vector
@@ -73,13 +73,22 @@ class Emitter:
 
     @contextlib.contextmanager
     def loop(
-        self, var: Var, start: Integer, stop: Integer, lanes: int = 0, carried: Sequence[tuple[str, str]] = ()
+        self,
+        var: Var,
+        start: Integer,
+        stop: Integer,
+        lanes: int = 0,
+        carried: Sequence[tuple[str, str]] = (),
+        is_whole: bool = False,
     ) -> Iterator[Loop]:
-        """A vectorised loop must start at a multiple of `lanes`, and stop at one or at the variable's extent."""
+        """A vectorised loop must start at a multiple of `lanes`, and stop at one or at the variable's extent.
+
+        `is_whole` promises that it stops at one.
+        """
         outer, builder = self._bindings.get(var), self.builder
         with builder.loop(start, stop, lanes or 1, carried) as loop:
             mask = is_full = None
-            if lanes and (not is_multiple(var.extent, lanes) or var in self.stops):
+            if lanes and not is_whole and (not is_multiple(var.extent, lanes) or var in self.stops):
                 count = builder.integer("min", builder.integer("sub", stop, loop.counter), lanes)
                 left = builder.splat("i32", builder.emit(f"trunc i64 {count} to i32"), lanes)
                 mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {left}")
@@ -88,6 +97,13 @@ class Emitter:
             yield loop
         if outer is not None:
             self._bindings[var] = outer
+
+    def pieces(self, var: Var, start: Integer, stop: Integer, lanes: int) -> list[tuple[Integer, Integer, bool]]:
+        """Cuts a loop of symbolic length into its whole vectors, which need no mask, and the rest."""
+        if not lanes or type(var.extent) is int or is_multiple(var.extent, lanes):
+            return [(start, stop, False)]
+        cut = self.builder.integer("max", start, self.builder.integer("and", stop, -lanes))
+        return [(start, cut, True), (cut, stop, False)]
 
     def lanes_for(self, var: Var, most: int) -> int:
         if type(var.extent) is not int:
@@ -289,8 +305,9 @@ class Emitter:
             along = min(reversed(order), key=lambda var: costs.evaluation_cost(scalar.args, 1, var, native))
             order = [*(var for var in order if var is not along), along]
             is_short = sum(1 for _ in costs.shallow(scalar.args)) <= _SHORT_BODY
-            unrolled = is_short and typical(along.extent) >= 8 * native
-            width = self.lanes_for(along, native * (4 if unrolled else 1))
+            is_long = type(along.extent) is int and along.extent >= 8 * native
+            unrolling = 4 if is_long else 1 if type(along.extent) is int else 2
+            width = self.lanes_for(along, native * (unrolling if is_short else 1))
         chain = volume(order) // (1 if lanes else width or 1)
         long_sum = kind == "add" and scalar.dtype == torch.float32 and not known_at_most(chain, _LONGEST_FLOAT32_SUM)
         dtype = torch.float64 if long_sum else scalar.dtype
@@ -305,12 +322,12 @@ class Emitter:
                     kind, dtype, total, instructions.apply("mul", dtype, *terms) if terms[1:] else terms[0]
                 )
             var, own_width = remaining[0], 0 if lanes or remaining[1:] else width
-            with self.loop(
-                var, 0, self.stops.get(var, var.extent), own_width, [(instructions.type(dtype), total)]
-            ) as loop:
-                updated, mask = fold(remaining[1:], loop.carried[0]), self._bindings[var].mask
-                loop.carried[0] = instructions.select(mask, dtype, updated, loop.carried[0]) if mask else updated
-            return loop.carried[0]
+            for start, stop, is_whole in self.pieces(var, 0, self.stops.get(var, var.extent), own_width):
+                with self.loop(var, start, stop, own_width, [(instructions.type(dtype), total)], is_whole) as loop:
+                    updated, mask = fold(remaining[1:], loop.carried[0]), self._bindings[var].mask
+                    loop.carried[0] = instructions.select(mask, dtype, updated, loop.carried[0]) if mask else updated
+                total = loop.carried[0]
+            return total
 
         total = fold(order, self.value(identity(kind, dtype), width))
         if width != lanes:

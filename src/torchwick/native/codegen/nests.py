@@ -127,7 +127,16 @@ def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:
         reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]
         candidates = [var for var in nest.order if all(var in outer for outer in reductions)]
         ranges = _shared_ranges(emitter, candidates or nest.order, dict.fromkeys((nest.along, nest.across), nest.lanes))
-    emit_nest(emitter, nest, kernel.place, kernel.value, ranges)
+    if nest.along is None or nest.along is not nest.order[-1] or nest.across is not None:
+        emit_nest(emitter, nest, kernel.place, kernel.value, ranges)
+        return
+    pieces = emitter.pieces(nest.along, *ranges.get(nest.along, (0, nest.along.extent)), nest.lanes)
+    with contextlib.ExitStack() as loops:
+        for var in nest.order[:-1]:
+            loops.enter_context(emitter.loop(var, *ranges.get(var, (0, var.extent))))
+        for start, stop, is_whole in pieces:
+            with emitter.loop(nest.along, start, stop, nest.lanes, is_whole=is_whole):
+                emitter.store(kernel.place, kernel.value)
 
 
 def emit_scan(emitter: Emitter, kernel: Scan, parallel: bool) -> None:

@@ -72,7 +72,7 @@ def multiplier(tile: Tile, vectors: int) -> Function:
     step = "%step" if tile.strips is None else prefetch_step(builder, tile, tile.strips)
     upcoming = builder.offset("i8", upcoming, builder.integer("mul", builder.integer("mul", "%turn", "%depth"), step))
     cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
-    with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells)) as loop:
+    with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
         # The next rows follow these in a weight matrix. Each strip of a panel takes its turn to fetch a part of them.
         ahead = builder.offset("i8", upcoming, builder.integer("mul", loop.counter, step))
         builder.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", 0), ("i32", 2), ("i32", 1))

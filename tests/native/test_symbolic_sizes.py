@@ -38,7 +38,8 @@ class Compiled:
         for value, tensor in zip(self.graph.inputs, tensors, strict=True):
             values |= dict(zip(map(repr, value.type.shape + value.type.strides), tensor.shape + tensor.stride()))
         symbols = self.graph.outer_symbols
-        assert not [fact for fact in symbols[0].scope.facts if not eval(fact.text, FUNCTIONS | values)]
+        for fact in symbols[0].scope.facts:
+            assert eval(fact.text, FUNCTIONS | values), fact
         return self.run(*tensors, *(values[symbol.text] for symbol in symbols))
 
 

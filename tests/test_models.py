@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from oracle import assert_compiled, cases
+from oracle import assert_compiled, cases, check
+from torch import nn
 
 import torchwick
 
@@ -80,3 +81,20 @@ def test_generate(options):
         assert torch.equal(*tokens)
     stats = torchwick.stats(compiled)
     assert stats.compiles <= 4 and stats.kernels and not stats.eager_calls
+
+
+@torch.no_grad()
+def test_pytorchs_own_layers():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    check(encoder, torch.randn(2, 5, 8), native=True)
+    for kind in (nn.LSTM, nn.GRU):
+        check(kind(8, 6, num_layers=2, bidirectional=True), torch.randn(5, 2, 8))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_associative_scan(reverse):
+    from torch._higher_order_ops import associative_scan
+
+    x = torch.randn(3, 7)
+    compiled = torchwick.compile(lambda x: associative_scan(torch.add, x, 1, reverse), fullgraph=True)
+    torch.testing.assert_close(compiled(x), x.flip(1).cumsum(1).flip(1) if reverse else x.cumsum(1))

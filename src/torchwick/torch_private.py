@@ -179,6 +179,7 @@ PURE_FUNCTIONS: tuple[Any, ...] = (_C._infer_size, _C._log_api_usage_once)
 _FOLDER = os.path.dirname(torch.__file__)
 BREAK_MARKER = os.path.join(_FOLDER, "_dynamo", "decorators.py"), "graph_break"
 DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableContext.__call__.<locals>._fn"
+ASSOCIATIVE_SCAN = os.path.join(_FOLDER, "_higher_order_ops", "associative_scan.py"), "associative_scan"
 INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 
 MODULE_CALL: Any = _module.Module._wrapped_call_impl

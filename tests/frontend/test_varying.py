@@ -85,3 +85,16 @@ def test_a_branch_on_a_size_is_guarded():
     for size in (2, 9, 4, 5, 1, 0):
         assert_same(compiled(torch.ones(size)), function(torch.ones(size)))
     assert_compiled(compiled, compiles=4)
+
+
+def test_a_position_that_varies():
+    def step(cache, x, position):
+        cache[:, position] = x
+        cache[..., position, 0] += 1
+        return cache[None, 0, position] * 2, cache[position - 1]
+
+    compiled, mine, theirs = torchwick.compile(step, fullgraph=True), torch.zeros(9, 9, 3), torch.zeros(9, 9, 3)
+    for position in range(2, 9):
+        x = torch.randn(9, 3)
+        assert_same((compiled(mine, x, position), mine), (step(theirs, x, position), theirs))
+    assert_compiled(compiled, compiles=2, native=True)

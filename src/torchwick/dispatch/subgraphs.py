@@ -120,6 +120,6 @@ def stage(
 
 
 def _symbols_in(graph: Graph) -> set[Symbolic]:
-    sizes = leaves(Symbolic, [value.type.shape for value in graph.values()])
+    sizes = leaves(Symbolic, [(value.type.shape, value.type.strides) for value in graph.values()])
     own = leaves(Symbolic, [node.result for node in graph.nodes])
     return graph.used_symbols().union(*(size.symbols for size in sizes)).difference(own)

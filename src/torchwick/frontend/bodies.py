@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from torchwick.dispatch.control_flow import scan
+from torchwick.torch_private import pytree
+
 _ABSENT: Any = object()
 
 
@@ -142,3 +145,15 @@ def forward_only(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         parts = result if type(result) is tuple else (result,)
         parts = tuple(part.view_as(part) if any(part is arg for arg in unchanged) else part for part in parts)
     return parts if type(result) is tuple else parts[0]
+
+
+def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "") -> Any:
+    def step(carry: Any, x: Any) -> Any:
+        combined = combine_fn(carry, x)
+        return combined, combined
+
+    rows = pytree.tree_map(lambda x: (x.flip(dim) if reverse else x).movedim(dim, 0), xs)
+    if pytree.tree_leaves(rows)[0].shape[0] > 1:
+        _, rest = scan(step, pytree.tree_map(lambda x: x[0], rows), pytree.tree_map(lambda x: x[1:], rows))
+        rows = pytree.tree_map(lambda x, later: torch.cat([x[:1], later]), rows, rest)
+    return pytree.tree_map(lambda x: x.movedim(0, dim).flip(dim) if reverse else x.movedim(0, dim), rows)

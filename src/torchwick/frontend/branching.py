@@ -145,7 +145,9 @@ def _as_cond(vm: Interpreter, frame: Frame, test: FakeTensor, targets: dict[bool
                 raise
             if endings[True][1] == endings[False][1]:
                 pairs = enumerate(zip(endings[True][0], endings[False][0]))
-                merged = {n: kind for n, (a, b) in pairs if (kind := _kind(a)) and kind is _kind(b) and _Fixed(a) != _Fixed(b)}
+                merged = {
+                    n: kind for n, (a, b) in pairs if (kind := _kind(a)) and kind is _kind(b) and _Fixed(a) != _Fixed(b)
+                }
                 if not merged and stacks[True] == stacks[False]:
                     raise
     leaves = [_as_number(vm, part, merged[place]) if place in merged else part for place, part in enumerate(parts)]

@@ -44,7 +44,9 @@ class Program:
         for place in range(position, len(self.instructions)):
             op = self.instructions[place][0]
             if op == "throw" or op.startswith(("jump", "next_", "finish", "suspend", "rethrow")):
-                return op == "throw" and (self.handler_at(place) is None or ("match_exception", None) not in self.instructions)
+                return op == "throw" and (
+                    self.handler_at(place) is None or ("match_exception", None) not in self.instructions
+                )
         return False
 
     def handler_at(self, position: int) -> Handler | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torchwick import torch_private
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes
+from torchwick.frontend import attributes, bodies
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -37,6 +37,7 @@ def disable(fn: Function) -> Function:
 class Role(enum.Enum):
     BREAK = "the program asks for a break"
     DISABLE = "the program calls a function that is marked as disabled"
+    SCAN = "PyTorch's `associative_scan` calls its own compiler, so ours stands in for it"
     IGNORE = "PyTorch's markers inside its optimizers and `checkpoint` are meant for its own compiler"
 
 
@@ -46,6 +47,7 @@ _ROLES = {
     (__file__, "disable.<locals>.disabled"): Role.DISABLE,
     torch_private.BREAK_MARKER: Role.BREAK,
     torch_private.DISABLE_MARKER: Role.DISABLE,
+    torch_private.ASSOCIATIVE_SCAN: Role.SCAN,
     torch_private.INTERNAL_DISABLE_MARKER: Role.IGNORE,
 }
 
@@ -56,6 +58,8 @@ def role_of(code: types.CodeType) -> Role | None:
 
 def target(vm: Interpreter, marker: types.FunctionType, role: Role) -> Any:
     """What to call in the marker's place."""
+    if role is Role.SCAN:
+        return vm.heap.constant(bodies.associative_scan)
     if role is not Role.IGNORE:
         raise Unsupported(role.value, "Remove the marker.")
     return attributes.get_attribute(vm, marker, "__wrapped__")

@@ -19,6 +19,7 @@ from torchwick.frontend import numbers
 from torchwick.frontend.plain import snapshot
 from torchwick.frontend.values import Raised, name_of
 from torchwick.ir.graph import leaves
+from torchwick.ir.symint import HashableSize
 from torchwick.ops import own
 
 if TYPE_CHECKING:
@@ -71,7 +72,23 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     args, kwargs = snapshot(vm, (args, kwargs), leaf)
     if name in _FROM_DATA and _lists_tensors([*args, *kwargs.values()], indexing=name.startswith("__")):
         raise Unsupported("a tensor is made from a list that holds tensors", "Use torch.stack.")
+    if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, HashableSize):
+        return recorded(vm, lambda: function(*_with_varying_selected(args[0], args[1]), *args[2:]))
     return recorded(vm, function, *args, **kwargs)
+
+
+def _with_varying_selected(tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """Indexing fixes a position that varies, and `select` does not."""
+    parts = list(key) if type(key) is tuple else [key]
+    if not all(part is None or part is ... or type(part) in (slice, int, HashableSize) for part in parts):
+        return tensor, key
+    for place in reversed(range(len(parts))):
+        if type(parts[place]) is HashableSize:
+            before, after = parts[:place], parts[place:]
+            from_end = any(part is ... for part in before)
+            counted = sum(part is not None for part in (after if from_end else before))
+            tensor = tensor.select(-counted if from_end else counted, parts.pop(place))
+    return tensor, tuple(parts)
 
 
 def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:

@@ -46,7 +46,7 @@ class History:
         Sizes that have changed in step share a symbol, so that a model's layers stay alike.
         """
         type, seen = TensorType.of(tensor), collections.Counter[Any]()
-        everything = self.dynamic and not isinstance(tensor, torch.nn.Parameter)
+        everything = self.dynamic and not isinstance(tensor, torch.nn.Parameter) and not label.startswith("self.")
 
         def vary(part: str, dim: int, number: int) -> int:
             first = self.earlier((label, type.ndim, part, dim), number)

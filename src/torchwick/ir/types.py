@@ -105,11 +105,13 @@ class TensorType(NamedTuple):
         return True
 
     def has_strides(self, strides: Sequence[Size]) -> bool:
-        """Only the strides that lead to another element count."""
-        return all(
-            is_same(have, want) or size == 1 or have == want
-            for size, have, want in zip(self.shape, self.strides, strides)
-        )
+        """Only the strides that lead to another element count.
+
+        One mismatch settles it, so it is looked for first. Two strides that agree by chance must leave no guard.
+        """
+        unsure = [dim for dim in zip(self.shape, self.strides, strides) if not is_same(dim[1], dim[2])]
+        unsure.sort(key=lambda dim: example_of(dim[0]) == 1 or example_of(dim[1]) == example_of(dim[2]))
+        return all(size == 1 or have == want for size, have, want in unsure)
 
     @property
     def may_overlap(self) -> bool:

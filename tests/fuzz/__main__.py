@@ -1,0 +1,96 @@
+"""Runs seeded random programs under CPython and under torchwick, and compares results, effects and exceptions."""
+
+import argparse
+import collections
+import contextlib
+import io
+import logging
+import multiprocessing
+import random
+import sys
+import types
+import warnings
+
+import torch
+from programs import PRELUDE, program
+
+import torchwick
+
+CALLS = 3
+
+
+def described(value, tensors):
+    """Values, and for each tensor the first one seen that shares its memory."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        owner = next(n for n, seen in enumerate(tensors) if seen.untyped_storage() is value.untyped_storage())
+        return type(value), value.dtype, value.tolist(), owner
+    if isinstance(value, dict | list | tuple):
+        return type(value), [described(part, tensors) for part in (value.items() if isinstance(value, dict) else value)]
+    return type(value), value
+
+
+def observe(seed, wrap):
+    namespace, choices, seen = {}, random.Random(seed), []
+    exec(compile(program(seed), f"program_{seed}.py", "exec"), namespace)
+    run, state = wrap(namespace["main"]), types.SimpleNamespace(count=1, flag=True)
+    torch.manual_seed(seed)
+    for _ in range(CALLS):
+        size = choices.choice((3, 3, 4, 5))
+        x, y, state.value, item = (torch.randint(-3, 4, [size]).double() for _ in range(4))
+        y = choices.choice((y, y, y, x, x[:]))
+        items, table, log = [item], {"a": item + 1}, []
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                result = run(x, y, choices.choice((1, 1, 2, 0)), state, items, table, log)
+            except Exception as error:
+                result = type(error)
+        effects = x, y, vars(state), items, table, log, namespace["TOTAL"], printed.getvalue(), torch.is_grad_enabled()
+        seen.append(described((result, effects, torch.rand(())), []))
+    return run, seen
+
+
+class RaiseFaults(logging.Handler):
+    """torchwick logs a fault of its own and carries on, which here would hide it."""
+
+    def emit(self, record):
+        raise record.exc_info[1]
+
+
+def verdict(seed):
+    compiled, got = observe(seed, torchwick.compile)
+    if got != observe(seed, lambda function: function)[1]:
+        return seed, "WRONG"
+    stats = torchwick.stats(compiled)
+    return (
+        seed,
+        "partly eager"
+        if stats.eager_calls
+        else "with breaks"
+        if stats.breaks
+        else "whole"
+        if stats.compiles
+        else "always raises",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="fuzz", description=__doc__)
+    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
+    torch.set_num_threads(1)
+    counts = collections.Counter()
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
+        for seed, outcome in pool.imap_unordered(verdict, range(options.first, options.first + options.count), 25):
+            counts[outcome] += 1
+            if outcome == "WRONG":
+                print(f"seed {seed} differs from CPython:{program(seed).removeprefix(PRELUDE)}", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return int("WRONG" in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

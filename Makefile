@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-decoder test-pythons lint bench peers conformance
+.PHONY: demo test test-decoder test-pythons lint bench peers conformance fuzz
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,7 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 
 # OpenVINO's dependencies are its telemetry and NumPy, which is there already.
@@ -36,6 +37,9 @@ peers: $(VENV)/.installed-peers
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/python tests/conformance $(ARGS)
+
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python tests/fuzz $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,6 +86,12 @@ def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool) -> Any:
 
 def is_pytorch_compiling() -> bool:
     return torch.compiler._is_compiling_flag
+
+
+def pytorchs_stance() -> str:
+    """What `torch.compiler.set_stance` has set. It can only have been called if its module is loaded."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return "default" if stance is None else str(stance.stance)
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

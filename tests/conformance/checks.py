@@ -33,8 +33,8 @@ def compile_all(found):
         compiled = torchwick.compile(sample.function)
         assert_matches(sample, sample.run(compiled), want)
         stats.append(torchwick.stats(compiled))
-    if any(each.eager_calls for each in stats):
-        return "ran eagerly"
+    if any(each.eager_calls or each.breaks for each in stats):
+        return "not captured whole"
     if any(each.fallbacks for each in stats):
         return "captured, on PyTorch's kernels"
     return "captured, native" if any(each.kernels for each in stats) else "captured, nothing to compute"

@@ -120,3 +120,13 @@ def test_any_other_branch_is_a_break(program):
     for x in INPUTS:
         assert_same(compiled(x), program(x))
     assert torchwick.stats(compiled).breaks and not torchwick.stats(compiled).eager_calls
+
+
+def test_a_branchs_result_may_be_the_very_object_that_went_in():
+    def function(x):
+        y = z = x if x.sum() > 0 else -x
+        first, second = (x * 2,) * 2 if x[0] > 0 else (x + 1, x + 2)
+        return y is x, y is z, first is second
+
+    compiled = torchwick.compile(function)
+    assert [compiled(x) for x in INPUTS] == [function(x) for x in INPUTS]

@@ -1,5 +1,6 @@
 """A step that cannot be captured costs one split, wherever it is."""
 
+import asyncio
 import contextlib
 import contextvars
 import io
@@ -300,3 +301,19 @@ def test_printing_values_needs_no_break():
     compiled = torchwick.compile(function, fullgraph=True)
     assert printed(compiled) == printed(function)
     assert torchwick.stats(compiled).compiles == 2
+
+
+def test_functions_that_cannot_be_resumed_run_whole_in_cpython():
+    async def later(x):
+        return x + 1
+
+    def names(x):
+        doubled = x * 2  # noqa: F841
+        return sorted(vars())
+
+    def function(x):
+        return asyncio.run(later(x * 2)), names(x), list[int] | tuple[int]
+
+    compiled = torchwick.compile(function)
+    assert_same(compiled(torch.ones(2)), function(torch.ones(2)))
+    assert torchwick.stats(compiled).kernels and not torchwick.stats(compiled).eager_calls

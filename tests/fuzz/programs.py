@@ -77,7 +77,13 @@ class Writer:
             *("{N} = {n}", "{N} += 1", "{T}, {T} = {t}, {t}", "{T} += {t}", "{T}.neg_()", "{T}[{n}] = {n}"),
             *("{T}[1:] = {t}[:-1].clone()", "{T}[::2].add_({n})", "state.value = {t}", "state.count = {n} % 4"),
             *("state.flag = not state.flag", "items.append({t})", "items[0] = {t}", "table[{K}] = {t}"),
-            *("table.pop({K}, None)", "TOTAL = {n} % 3", "log.append({n})", "print({n}, {t})", 'print(f"{{{N}}} of {{{T}.sum()}}")'),
+            *(
+                "table.pop({K}, None)",
+                "TOTAL = {n} % 3",
+                "log.append({n})",
+                "print({n}, {t})",
+                'print(f"{{{N}}} of {{{T}.sum()}}")',
+            ),
             *("torchwick.graph_break()", "assert {c} or {c}", "if {c}: raise KeyError({n})", "if {c}: return {t}, {n}"),
             *(("if {c}: break", "if {c}: continue") if in_loop else ()),
         )
@@ -114,5 +120,5 @@ class Writer:
 
 def program(seed):
     writer = Writer(seed)
-    body = f"    global TOTAL\n    z, m = x + 1, 2\n{writer.block(2, longest=5)}\n    return {writer.pick('{t}, {T}, {n}')}"
-    return f"{PRELUDE}\ndef main(x, y, n, state, items, table, log):\n{body}\n"
+    head = "def main(x, y, n, state, items, table, log):\n    global TOTAL\n    z, m = x + 1, 2"
+    return f"{PRELUDE}\n{head}\n{writer.block(2, longest=5)}\n    return {writer.pick('{t}, {T}, {n}')}\n"

@@ -127,16 +127,17 @@ def test_an_active_mode_sees_every_op():
     assert counter.get_total_flops() == 128
 
 
-def test_stances():
+@pytest.mark.parametrize("set_stance", [torchwick.set_stance, torch.compiler.set_stance])
+def test_stances(set_stance):
     compiled, x = torchwick.compile(torch.neg), torch.ones(2)
     compiled(x)
-    with torchwick.set_stance("fail_on_recompile"):
+    with set_stance("fail_on_recompile"):
         assert_same(compiled(x), -x)
         with pytest.raises(torchwick.GuardFailed, match="fail_on_recompile"):
             compiled(x.double())
-    with torchwick.set_stance("eager_on_recompile"):
+    with set_stance("eager_on_recompile"):
         assert_same((compiled(x), compiled(x.double())), (-x, -x.double()))
-    with torchwick.set_stance("force_eager"):
+    with set_stance("force_eager"):
         assert_same(compiled(x.int()), -x.int())
     assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (1, 1)
     with pytest.raises(ValueError, match="unknown stance"):

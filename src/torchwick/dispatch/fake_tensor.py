@@ -30,6 +30,7 @@ class FakeTensor(torch.Tensor):
     memory: Memory
     constant: torch.Tensor | None = None  # the real tensor from outside that it stands for
     payload: torch.Tensor | None = None  # its values, where they are computed too
+    may_be_another: bool = False  # a branch or a loop passed it on, so which object it is depends on the run
     is_traced: bool = False  # a node of some graph made it
 
     __torch_function__ = torch_private.disabled_torch_function

@@ -41,6 +41,8 @@ class Faking:
         memory = args[0].memory if about.is_view else None
         result = map_leaves(TensorType, lambda type: FakeTensor.of_type(type, memory), types)
         result = schema.with_written_results(op, args, kwargs, result)
+        for fake in leaves(FakeTensor, result) if isinstance(op, schema.Region) else ():
+            fake.may_be_another = True
         for view in leaves(FakeTensor, result) if about.is_view and self.shares_storage else ():
             torch_private.share_storage(view, args[0])
         if not (is_literal and _attach_payloads(op, args, kwargs, result)):

@@ -35,6 +35,8 @@ class Subgraph:
         top: Handler = Decomposing(self.tracing, outer.decompositions) if outer.decompositions else self.tracing
         self._route = Route(top, (Layer.TRACE, Layer.FAKE), self.tracing, decompositions=outer.decompositions)
         self.parameters = [self.tracing.add_input(type._replace(offset=0), "") for type in parameters]
+        for parameter in self.parameters:
+            parameter.may_be_another = True
         self.results: list[Any] = []
 
     @contextlib.contextmanager

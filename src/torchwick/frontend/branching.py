@@ -7,7 +7,6 @@ tensors and numbers, one `cond` or `while_loop` gives the frame its new values. 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +19,7 @@ from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.values import MISSING, is_atom
 from torchwick.ir.structure import flatten, is_same_constant
+from torchwick.ir.symbolic import example_of
 from torchwick.ir.symint import for_torch, from_torch
 from torchwick.ops.table import aten
 
@@ -92,6 +92,12 @@ def _taken_apart(vm: Interpreter, state: Any, existing: set[int]) -> tuple[list[
     return flatten(state, is_leaf)
 
 
+def _layouts(parts: list[Any]) -> str:
+    """These must agree too. `cond` would copy where they do not, and a copy is not what eager has."""
+    types = [part.tensor_type.map_sizes(example_of) for part in parts if isinstance(part, FakeTensor)]
+    return repr([[step for size, step in zip(type.shape, type.strides) if size > 1] for type in types])
+
+
 def _as_tensor(number: Any) -> torch.Tensor:
     return torch.full((), number, dtype=_DTYPES[numbers.kind_of(number)])
 
@@ -133,7 +139,11 @@ def _as_cond(vm: Interpreter, frame: Frame, test: FakeTensor, targets: dict[bool
             state = [path.locals.get(name, MISSING) for name in names], [v for v, k in zip(stack, kept) if not k]
             leaves, structure = endings[truth] = _taken_apart(vm, state, existing)
         parts = [_as_tensor(leaf) if place in merged else leaf for place, leaf in enumerate(leaves)]
-        return repr(structure), kept, [part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts]
+        return (
+            (repr(structure), _layouts(parts)),
+            kept,
+            [part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts],
+        )
 
     # What differs is known only once both paths have run. They have no effects, so they may run again.
     for attempts_left in (2, 1, 0):
@@ -182,15 +192,17 @@ def _as_loop(
         if type(test) is not FakeTensor or list(map(_kind, leaves)) != kinds:
             raise Unsupported("a loop on a tensor changes the kind of what it carries")
         parts = [_as_tensor(leaf) if kind else leaf for leaf, kind in zip(leaves, kinds)]
+        if not all(part.tensor_type.is_dense for part in parts if isinstance(part, FakeTensor)):
+            raise Unsupported("a loop on a tensor carries a view with gaps")
         goes_on = (test.bool() if stays else test.logical_not()).reshape(())
-        return goes_on, *(part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts)
+        return goes_on, _layouts(parts), *(part if isinstance(part, FakeTensor) else _Fixed(part) for part in parts)
 
     def unpacked(parts: Any) -> list[Any]:
         leaves = [_as_number(vm, part, kind) if kind else part for part, kind in zip(parts, kinds)]
         values: list[Any] = structure.rebuilt(leaf.value if type(leaf) is _Fixed else leaf for leaf in leaves)
         return values
 
-    def body(goes_on: Any, *parts: Any) -> tuple[Any, ...]:
+    def body(goes_on: Any, layouts: str, *parts: Any) -> tuple[Any, ...]:
         with purity.in_subgraph(vm, [*variables.values(), *frame.stack]):
             given = variables | {name: value for name, value in zip(names, unpacked(parts)) if value is not MISSING}
             path = _run_path(vm, frame, given, targets[stays], patches)
@@ -199,6 +211,6 @@ def _as_loop(
                 raise Unsupported(_TANGLED[1])
         return packed(path.stack[-2], leaves)
 
-    _, *parts = tensors.recorded(vm, lambda: while_loop(lambda goes_on, *_: goes_on, body, packed(test, start)))
+    _, _, *parts = tensors.recorded(vm, lambda: while_loop(lambda goes_on, *_: goes_on, body, packed(test, start)))
     _assign(frame, names, unpacked(parts))
     frame.position = targets[not stays]

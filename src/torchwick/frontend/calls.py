@@ -69,5 +69,5 @@ def call_python(
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))
     builtins = vm.heap.constant(_FUNCTION_FIELDS["__builtins__"].__get__(function))
-    resumable &= not code.co_flags & inspect.CO_GENERATOR
+    resumable &= not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
     return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables, is_resumable=resumable))

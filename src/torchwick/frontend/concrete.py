@@ -149,6 +149,7 @@ def real_generator(frame: Frame, resumptions: int, handling: BaseException | Non
 
     def relay() -> Any:
         item, is_waiting = None, bool(resumptions)
+        method: Callable[[Any], Any]
         while True:
             try:
                 method, argument = ours.send, (yield item) if is_waiting else None

@@ -11,7 +11,7 @@ from torchwick.frontend.decoder import Program, decode
 _ENDS = ("finish", "throw", "rethrow")
 _READS = ("load_local", "take_local", "delete_local")
 # These see the variables of the frame that calls them, which only CPython's own frames can show.
-_INSPECT_THE_CALLER = frozenset(["locals", "eval", "exec", "breakpoint", "_getframe", "currentframe"])
+_INSPECT_THE_CALLER = frozenset(["locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe", "currentframe"])
 
 
 class Flow:

@@ -116,10 +116,6 @@ def _explain(writer: FunctionWriter, subjects: dict[str, str], args: Any, kwargs
     lines = [f" {line} {line[8:-9]!r}" if line.startswith("if not") else f" {line}" for line in writer.lines]
     failed = writer.build([ARGS, KWARGS], ["try:", *lines, "except Exception:", " return ''"])(args, kwargs)
     codes = sorted((code for code in subjects if re.search(rf"(?<!\w){re.escape(code)}(?!\w)", failed or "")), key=len)
-    return (
-        f"`{subjects[codes[-1]]}` has changed"
-        if codes
-        else f"it assumes that {failed}"
-        if failed
-        else "a value has changed"
-    )
+    if codes:
+        return f"`{subjects[codes[-1]]}` has changed"
+    return f"it assumes that {failed}" if failed else "a value has changed"

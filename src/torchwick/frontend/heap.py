@@ -16,7 +16,7 @@ import torch
 
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
 from torchwick.dispatch.tracing import Tracing
-from torchwick.errors import Unsupported
+from torchwick.errors import NeedsData, Unsupported
 from torchwick.frontend import numbers
 from torchwick.frontend.guards import ARGS, KWARGS, Guards, Source
 from torchwick.frontend.values import (
@@ -164,6 +164,12 @@ class Heap:
         return value
 
     def identical(self, first: object, second: object) -> bool:
+        if (
+            type(first) is type(second) is FakeTensor
+            and first is not second
+            and (first.may_be_another or second.may_be_another)
+        ):
+            raise NeedsData("`is` on the result of a branch")
         one, other = self._older.get(id(first)), self._older.get(id(second))
         if one and other and one is not other and type(one.value) is type(other.value) and not is_permanent(first):
             self.guards.require(f"{one.source.code} is not {other.source.code}")

@@ -32,7 +32,7 @@ from torchwick.frontend.varying import History
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
 _DEEPEST_CALLS = 300
 
-_NUMPY, _MODULES = (os.path.dirname(module.__file__) + os.sep for module in (numpy, torch.nn.modules))
+_NUMPY, _MODULES = (module.__path__[0] + os.sep for module in (numpy, torch.nn.modules))
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Interpreter(Machine):
             )
 
     def _note_trouble(self, reason: Unsupported) -> Unsupported:
-        """The best place to stop is in the innermost frame, but a library's insides are not worth compiling in pieces."""
+        """The best place to stop is the innermost frame, but a library's insides are not worth compiling in pieces."""
         reason.location = reason.location or self.user_location()
         if self.exits is None:
             chain = self._chain()

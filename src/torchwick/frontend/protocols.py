@@ -12,7 +12,7 @@ from torchwick.frontend import bodies, numbers
 from torchwick.frontend.attributes import find_attribute, special_method
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.plain import by_value
-from torchwick.frontend.shadows import container_kind
+from torchwick.frontend.shadows import CONTAINERS, container_kind
 from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, natively
 
 if TYPE_CHECKING:
@@ -60,9 +60,9 @@ def _first_answer(vm: Interpreter, left: Any, right: Any, own: list[str], reflec
 
 def _would_decline(method: Any, other: Any) -> bool:
     """The operators of builtin values know only other builtin values."""
-    if type(method) not in NATIVE_METHOD_TYPES or method.__objclass__.__module__.startswith("torch._C"):
+    if type(method) not in NATIVE_METHOD_TYPES or method.__objclass__ not in (*ATOM_TYPES, *CONTAINERS, tuple):
         return False
-    if method.__objclass__ is object or method is str.__mod__ or method is list.__iadd__:
+    if method is str.__mod__ or method is list.__iadd__:
         return False
     kind = type(other)
     if kind in ATOM_TYPES or container_kind(other) or issubclass(kind, int | float | str | tuple | type):

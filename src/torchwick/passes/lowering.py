@@ -84,12 +84,11 @@ def _retrace(graph: Graph) -> Graph:
         result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, recalling.solved(arguments)))
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
     recalling.node = None
-    outputs: dict[int, Value] = {}
-    for position, value in enumerate(graph.outputs):
-        if isinstance(value, Value):
-            result = functionalizing.result(fakes[value])
-            if tracing.value_of(result) in (*outputs.values(), *tracing.graph.inputs) and value not in graph.inputs:
-                result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
-            outputs[position] = tracing.value_of(result)
+    outputs: dict[Value, Value] = {}
+    for value in dict.fromkeys(leaves(Value, graph.outputs)):
+        result = functionalizing.result(fakes[value])
+        if tracing.value_of(result) in (*outputs.values(), *tracing.graph.inputs) and value not in graph.inputs:
+            result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
+        outputs[value] = tracing.value_of(result)
     functionalizing.write_back()
-    return tracing.finish([outputs.get(position, number) for position, number in enumerate(graph.outputs)])
+    return tracing.finish(map_leaves(Value, outputs.__getitem__, graph.outputs))

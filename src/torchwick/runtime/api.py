@@ -63,8 +63,8 @@ def compile(
         backend: "native" (or "inductor") for machine code; "eager" (or "aot_eager") to run the captured graph on
             PyTorch's kernels.
         mode: any mode of `torch.compile`. They all give the same code.
-        options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly. Other keys are
-            ignored, so that options written for `torch.compile` do no harm.
+        options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly.
+            Other keys are ignored, so that options written for `torch.compile` do no harm.
         disable: run eagerly.
     """
     if not isinstance(backend, str) or backend not in BACKENDS:

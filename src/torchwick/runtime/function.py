@@ -104,7 +104,7 @@ class Compiler:
         return Stats(*counts, tuple(dict.fromkeys(op for each in every for op in each.fallbacks)))  # type: ignore[call-arg,arg-type]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.settings.disabled or stance.current == "force_eager":
+        if self.settings.disabled or stance.current() == "force_eager":
             return self.target(*args, **kwargs)
         result = self._enter(self._entry, Call(args, kwargs, self.target))
         while type(result) is Suspension:
@@ -148,11 +148,11 @@ class Compiler:
         return result
 
     def _enter_cold(self, site: _Site, tried: tuple[_Variant, ...], start: Start) -> Any:
-        if stance.current == "fail_on_recompile":
+        if stance.current() == "fail_on_recompile":
             cause = f"`{self._name}` has no code for this call, and the stance is 'fail_on_recompile'"
             raise GuardFailed(describe(cause, self._location, "Warm it up with calls like this one first."))
-        if stance.current == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
-            self._report(self._at_limit(site, start) if stance.current == "default" else None)
+        if stance.current() == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
+            self._report(None if stance.current() == "eager_on_recompile" else self._at_limit(site, start))
             return start.run_plainly()
         with _compiling:
             outcome = self._compile(site, start) if site.variants is tried else None

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from torchwick import torch_private
+
 STANCES = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile")
 
-current = "default"
+_chosen = "default"
+
+
+def current() -> str:
+    return torch_private.pytorchs_stance() if _chosen == "default" else _chosen
 
 
 class set_stance:
@@ -15,14 +21,14 @@ class set_stance:
     """
 
     def __init__(self, stance: str = "default") -> None:
-        global current
+        global _chosen
         if stance not in STANCES:
             raise ValueError(f"unknown stance {stance!r}: choose one of {', '.join(map(repr, STANCES))}")
-        self._earlier, current = current, stance
+        self._earlier, _chosen = _chosen, stance
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        global current
-        current = self._earlier
+        global _chosen
+        _chosen = self._earlier

@@ -92,7 +92,7 @@ def resolve_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
 
 @handles(torch.backends.mha.get_fastpath_enabled)
 def has_fast_path(vm: Interpreter) -> Any:
-    """A layer's fast path is one op that only PyTorch can run. The encoder's is left alone: it also zeroes the padding."""
+    """A layer's fast path is one op that only PyTorch can run. The encoder's stays, as it also zeroes the padding."""
     return MISSING if vm.frame and vm.frame.code is torch.nn.TransformerEncoder.forward.__code__ else False
 
 

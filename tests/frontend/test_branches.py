@@ -130,3 +130,14 @@ def test_a_branchs_result_may_be_the_very_object_that_went_in():
 
     compiled = torchwick.compile(function)
     assert [compiled(x) for x in INPUTS] == [function(x) for x in INPUTS]
+
+
+def test_a_truth_that_python_reads_is_checked_in_the_graph():
+    def function(x):
+        is_positive = (x > 0).all().item()
+        return x[:1] + 1 if is_positive else x * 2, is_positive, not x[0] > 0.5
+
+    compiled = torchwick.compile(function, fullgraph=True)
+    for x in INPUTS * 2:
+        assert_same(compiled(x), function(x))
+    assert_compiled(compiled, compiles=3, native=True)

@@ -93,9 +93,8 @@ class Guards:
             )
             same = [f"{found}.is_contiguous()"] if tensor.is_contiguous() else steps
             layout = " and ".join([f"{found}.shape == {varying.shape}", *same])
-        self.require(
-            f"{layout} and {found}.dtype is {constant(tensor.dtype)} and {found}.requires_grad is {tensor.requires_grad}"
-        )
+        elements = f"{found}.dtype is {constant(tensor.dtype)} and {found}.requires_grad is {tensor.requires_grad}"
+        self.require(f"{layout} and {elements}")
         if not tensor.is_cpu:
             self.require(f"{found}.device == {constant(tensor.device)}")
 

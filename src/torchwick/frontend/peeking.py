@@ -47,7 +47,7 @@ class Peeking:
                 raise
         self.count += 1
         example, scope = self._example(op, args, kwargs), self._tracing.scope
-        if op is aten._local_scalar_dense.default and type(example) in (int, float) and math.isfinite(example):
+        if op is aten._local_scalar_dense.default and type(example) in (bool, int, float) and math.isfinite(example):
             return scope.symbol(example)
         if not any(True for _ in leaves(torch.Tensor, example)):
             raise NeedsData(op)

@@ -50,6 +50,20 @@ def compiled(op, limit):
     return verdict
 
 
+def compiled_once(op, limit):
+    """All the samples go to one compiled callable, so their sizes and numbers come to vary."""
+    shared = torchwick.compile(op.op)
+
+    def call(sample, *tensors):
+        args, kwargs = sample.arguments(tensors)
+        return shared(*args, **kwargs)
+
+    for sample, want in with_eager_results(samples(op, torch.float32, limit)):
+        assert_matches(sample, sample.run(functools.partial(call, sample)), want)
+    stats = torchwick.stats(shared)
+    return "not captured whole" if stats.eager_calls or stats.breaks else "captured"
+
+
 def clear_errors_allowed(check):
     def checked(op, limit):
         try:
@@ -81,6 +95,7 @@ def graph_in(mode):
 
 CHECKS = {
     "compile": compiled,
+    "compile-varying": compiled_once,
     "FakeMode": clear_errors_allowed(faked),
     "make_graph": clear_errors_allowed(graph_in("real")),
     "make_graph-fake": clear_errors_allowed(graph_in("fake")),

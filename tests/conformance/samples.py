@@ -1,5 +1,6 @@
 """PyTorch's OpInfo database as plain calls, and what it means for a result to match eager's."""
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ class Sample:
     function: object  # of the tensors alone
     tensors: list
     has_values: bool
+    arguments: object  # from the tensors to the op's args and kwargs
 
     def fresh_tensors(self):
         """Copies with the same strides and offsets, since an op may write to its arguments."""
@@ -119,7 +121,7 @@ def _as_sample(op, args, kwargs, contiguous):
         args, kwargs = _fill(template, tensors)
         return call(*args, **kwargs)
 
-    return Sample(function, places, op.name not in UNINITIALISED)
+    return Sample(function, places, op.name not in UNINITIALISED, functools.partial(_fill, template))
 
 
 @dataclass

@@ -98,3 +98,15 @@ def test_a_position_that_varies():
         x = torch.randn(9, 3)
         assert_same((compiled(mine, x, position), mine), (step(theirs, x, position), theirs))
     assert_compiled(compiled, compiles=2, native=True)
+
+
+def test_an_op_without_a_rule_whose_result_is_small_in_the_example():
+    def function(x):
+        return torch.combinations(x + 1) * 2, torch.nonzero(x < 1) + 1
+
+    compiled = torchwick.compile(function, fullgraph=True, dynamic=True)
+    for size in (2, 3, 4, 2, 6):
+        x = torch.arange(float(size))
+        assert_same(compiled(x), function(x))
+    assert_compiled(compiled, compiles=2)
+    assert set(torchwick.stats(compiled).fallbacks) == {"aten.combinations.default", "aten.nonzero.default"}

@@ -17,10 +17,12 @@ from torchwick.dispatch.dispatcher import PRIVATE_READERS, Dispatcher
 from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, require_no_sparse_fakes
 from torchwick.errors import NeedsData, Unsupported
 from torchwick.ir.graph import leaves, map_leaves
-from torchwick.ir.symint import for_torch, from_torch
+from torchwick.ir.symbolic import specialised
+from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch
 from torchwick.ops import own
 from torchwick.ops.table import aten
 
+_REFUSALS = ("with symbolic sizes", "only concrete integers", "HashableSize", "torch.SymInt", "SymFloat")
 _CASES: dict[Any, Callable[..., Any]] = {}
 _FIELDS: Any = vars(torch_private.TensorBase)
 
@@ -194,15 +196,16 @@ def static_if_need_be(function: Any, args: Any, kwargs: Any) -> Any:
     """Some of PyTorch's C++ refuses symbolic sizes. It gets a second try with them fixed, and so guarded."""
     try:
         return function(*args, **kwargs)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         if "its data is not allocated yet" in str(error):  # C++ went straight for the memory
             raise NeedsData(function.__name__) from None
-        if not any(words in str(error) for words in ("with symbolic sizes", "only concrete integers")):
+        if not any(words in str(error) for words in _REFUSALS):
             raise
     for fake in leaves(FakeTensor, (args, kwargs)):
         fake.retype(fake.tensor_type.map_sizes(int))
     args, kwargs = map_leaves(torch.Size, lambda sizes: torch.Size(map(int, sizes)), (args, kwargs))
-    return function(*map_leaves(torch.SymInt, int, args), **map_leaves(torch.SymInt, int, kwargs))
+    args, kwargs = map_leaves(TORCH_NUMBERS, lambda number: specialised(from_torch(number)), (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _for_cpp(device: Any) -> torch.device:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torchwick.dispatch.aliasing import owners, written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.inference import is_covered
+from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Unsupported
 from torchwick.frontend.frames import Suspension
 from torchwick.frontend.guards import Check, Source
@@ -17,7 +19,7 @@ from torchwick.frontend.rebuilding import Finish, Rebuilder
 from torchwick.frontend.resuming import Call, Resumption
 from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
-from torchwick.ir.graph import Graph, Value, leaves
+from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
 
 Start = Call | Resumption
@@ -34,7 +36,7 @@ class Captured:
     finish: Finish  # returns the call's result, or a `Suspension`
     needs_autograd: bool
     autocast: bool
-    speculates: bool  # the graph assumes things about values, so another variant may do when it fails
+    speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
     broken_by: Unsupported | None = None
 
@@ -124,9 +126,18 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         finish,
         _needs_autograd(vm, graph, rebuilder),
         vm.modes.autocast,
-        speculates=bool(vm.peeking.count),
+        speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
     )
+
+
+def _has_guessed_sizes(node: Node) -> bool:
+    """An op without a rule shows its result's sizes only for the example."""
+    about = behaviour(node.op)
+    varies = any(value.type.is_symbolic for value in node.inputs) or any(
+        True for _ in leaves(Symbolic, (node.args, node.kwargs))
+    )
+    return varies and bool(node.outputs) and not (about.is_view or about.writes or node.subgraphs or is_covered(node))
 
 
 def _add_late_guard(graph: Graph, condition: Symbolic) -> None:

@@ -54,7 +54,7 @@ class _Recalling:
         node, about = self.node, schema.behaviour(op)
         is_on_copies = isinstance(op, schema.OnCopies)
         is_whole_node = node and node.op is (op.op if is_on_copies else op) and not about.is_view and not about.writes
-        if not (node and is_whole_node and not covers(op, args, kwargs) and _is_symbolic(node)):
+        if not (node and is_whole_node and not covers(op, args, kwargs) and _cannot_be_inferred(node)):
             return self._faking.handle(op, args, kwargs)
         result = map_leaves(Value, lambda value: FakeTensor.of_type(self.solved(value.type)), node.result)
         if not is_on_copies:
@@ -64,9 +64,10 @@ class _Recalling:
         return schema.with_written_results(node.op, (), {}, result), copies
 
 
-def _is_symbolic(node: Node) -> bool:
+def _cannot_be_inferred(node: Node) -> bool:
     numbers = leaves(Symbolic, (node.args, node.kwargs, node.result))
-    return any(True for _ in numbers) or any(value.type.is_symbolic for value in node.inputs + node.outputs)
+    is_symbolic = any(True for _ in numbers) or any(value.type.is_symbolic for value in node.inputs + node.outputs)
+    return is_symbolic or schema.behaviour(node.op).reads_values
 
 
 def _retrace(graph: Graph) -> Graph:

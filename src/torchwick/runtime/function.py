@@ -162,10 +162,12 @@ class Compiler:
             return self._raise_eagerly(site, outcome, start)
         if (fetched := outcome.check(start.args, start.kwargs)) is None:
             return self._give_up(Unsupported("what it reads changed while it was being captured", ""), start)
-        if (result := self._run(outcome, fetched, start, outcome.speculates)) is not _MISSED:
-            return result
-        site.variants = tuple(variant for variant in site.variants if variant is not outcome)  # the input was bad
-        return start.run_plainly()
+        try:
+            return self._run(outcome, fetched, start, may_miss=False)
+        except Exception:
+            if outcome.speculates:  # or else each bad input would leave a variant behind
+                site.variants = tuple(variant for variant in site.variants if variant is not outcome)
+            raise
 
     def _at_limit(self, site: _Site, start: Start) -> Unsupported:
         guard = site.variants[0].check.explain(start.args, start.kwargs)  # type: ignore[attr-defined]

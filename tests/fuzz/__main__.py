@@ -88,6 +88,8 @@ def main():
             counts[outcome] += 1
             if outcome == "WRONG":
                 print(f"seed {seed} differs from CPython:{program(seed).removeprefix(PRELUDE)}", flush=True)
+            elif outcome == "partly eager":
+                print(f"seed {seed} was not wholly compiled", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     return int("WRONG" in counts)
 

@@ -192,20 +192,20 @@ class Watching(TorchFunctionMode):
             function(tensor, gradient)
 
 
-def static_if_need_be(function: Any, args: Any, kwargs: Any) -> Any:
+def static_if_need_be(function: Any, args: Any, kwargs: Any, is_static: bool = False) -> Any:
     """Some of PyTorch's C++ refuses symbolic sizes. It gets a second try with them fixed, and so guarded."""
     try:
         return function(*args, **kwargs)
     except (RuntimeError, TypeError) as error:
         if "its data is not allocated yet" in str(error):  # C++ went straight for the memory
             raise NeedsData(function.__name__) from None
-        if not any(words in str(error) for words in _REFUSALS):
+        if is_static or not any(words in str(error) for words in _REFUSALS):
             raise
     for fake in leaves(FakeTensor, (args, kwargs)):
         fake.retype(fake.tensor_type.map_sizes(int))
     args, kwargs = map_leaves(torch.Size, lambda sizes: torch.Size(map(int, sizes)), (args, kwargs))
     args, kwargs = map_leaves(TORCH_NUMBERS, lambda number: specialised(from_torch(number)), (args, kwargs))
-    return function(*args, **kwargs)
+    return static_if_need_be(function, args, kwargs, is_static=True)
 
 
 def _for_cpp(device: Any) -> torch.device:

@@ -25,7 +25,6 @@ from torchwick.frontend.heap import Heap
 from torchwick.ir.graph import Value, leaves, map_leaves
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
-from torchwick.ops import own
 from torchwick.ops.table import aten
 
 _MOST_PEEKS = 16  # each runs the graph again
@@ -58,17 +57,28 @@ class Peeking:
     def _example(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         operands = map_leaves(torch.Tensor, self._tracing.value_of, (args, kwargs))
         graph = dataclasses.replace(self._tracing.graph, outputs=list(leaves(Value, operands)))
-        written = written_inputs(graph)
+        written = [graph.inputs.index(value) for value in written_inputs(graph)]
         arguments = [
             map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in graph.all_nodes()
         ]
         state = RandomState.used_by(arguments)
         try:
             with torch_private.modes_set_aside(), torch_private.autocast_disabled(), torch.no_grad():
-                reals = [older.value.detach() for older in self._heap.inputs]
-                reals = [own.exact_copy(real) if value in written else real for real, value in zip(reals, graph.inputs)]
+                reals = _safe_to_write([older.value for older in self._heap.inputs], written)
                 found = dict(zip(graph.outputs, replay_subgraph(graph)(*reals, *map(example_of, graph.outer_symbols))))
                 args, kwargs = map_leaves(Symbolic, example_of, map_leaves(Value, found.__getitem__, operands))
                 return op(*args, **kwargs)
         finally:
             state.restore()
+
+
+def _safe_to_write(tensors: list[torch.Tensor], written: list[int]) -> list[torch.Tensor]:
+    """Copies whole storages, so that tensors which share one still do."""
+    copies = {tensors[position].untyped_storage(): tensors[position].untyped_storage().clone() for position in written}
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        copy = copies.get(tensor.untyped_storage())
+        layout: Any = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.detach() if copy is None else tensor.new_empty(0).set_(copy, *layout)
+
+    return list(map(moved, tensors))

@@ -177,6 +177,11 @@ def at_numpy(x):
 
 
 @with_breaks(1)
+def among_the_arguments_of_native_methods(x):
+    return dict.fromkeys("ab", x.add(graph_break() or 1))
+
+
+@with_breaks(1)
 def at_a_new_leaf(x):
     leaf = torch.ones(4, requires_grad=True)
     return leaf, leaf * x

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, branching, containers, imports, numbers, protocols, text
-from torchwick.frontend.decoder import NULL
+from torchwick.frontend.decoder import NULL, decode
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
 from torchwick.frontend.heap import CELL_CONTENTS
@@ -222,7 +222,7 @@ def unary(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @instruction
 def to_bool(vm: Interpreter, frame: Frame, _: None) -> None:
-    if not frame.program.instructions[frame.position][0].startswith("jump_if"):  # which asks by itself
+    if not decode(frame.code).instructions[frame.position][0].startswith("jump_if"):  # which asks by itself
         frame.stack.append(protocols.truth(vm, frame.stack.pop()))
 
 

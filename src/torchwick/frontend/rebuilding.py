@@ -98,6 +98,8 @@ class Rebuilder:
             return self._call(recipe.function, *recipe.args)
         if kind is tuple:
             return tuple_of(map(self._expression, value))
+        if kind is types.MethodType and type(value.__func__) is types.ClassMethodDescriptorType:
+            return self._call(value.__func__.__get__, None, value.__self__)
         if kind is types.MethodType:
             is_native = type(value.__func__) in NATIVE_METHOD_TYPES
             return (

@@ -7,6 +7,7 @@ adopted is new, and belongs to the capture alone.
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,6 +76,11 @@ class Heap:
         if is_atom(value) and not self._has_varying_parts(value, source.label):
             guards.atom(source, value)
             return value
+        if type(value) is types.BuiltinMethodType and isinstance(value.__self__, type):
+            method = inspect.getattr_static(value.__self__, value.__name__, None)
+            if type(method) is types.ClassMethodDescriptorType:  # each look-up binds it anew
+                guards.require(f"{source.code} == {guards.constant(value)}")
+                return types.MethodType(method, value.__self__)
         if older := self.older(value):
             if source.code != older.source.code:
                 guards.require(f"{source.code} is {older.source.code}")

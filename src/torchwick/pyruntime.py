@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Iterator
+
+# The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
+compiling = threading.RLock()
 
 _EXTRA_RECURSION = 10_000
 

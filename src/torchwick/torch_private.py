@@ -41,6 +41,7 @@ functions_disabled: Callable[[], Any] = _C.DisableTorchFunction
 parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
 
 
@@ -78,10 +79,14 @@ def modes_set_aside(count: int | None = None) -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
 
-def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool) -> Any:
+def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool, keep_graph: bool = False) -> tuple[Any, ...]:
     """`torch.autograd.grad`, without its checks, which load sympy. An unused input gets None."""
     engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(outputs, grads, create_graph, create_graph, inputs, True, False)
+    return tuple(engine.run_backward(outputs, grads, keep_graph or create_graph, create_graph, inputs, True, False))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_pytorch_compiling() -> bool:

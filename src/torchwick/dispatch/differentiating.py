@@ -1,12 +1,12 @@
 """Gradients of control flow, for when autograd runs while a graph is captured.
 
-A replayed graph needs none of this: it runs the branch that is taken, and autograd sees its ops.
+The backward of a branch is another branch, which recomputes. That of a loop runs on PyTorch's autograd.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torchwick import torch_private
 from torchwick.dispatch import dispatcher, schema
 from torchwick.dispatch.dispatcher import Args
 from torchwick.errors import Unsupported
+from torchwick.ir.types import TensorType
 from torchwick.ops import own
 from torchwick.ops.table import aten
 
@@ -26,39 +27,77 @@ def call_region(region: schema.Region, args: Args, backward: Backward | None = N
     """Sends a region down the active route. `backward` may build its gradient out of the pullbacks of its parts."""
     active = dispatcher.innermost()
     assert active is not None
-    if active.route.keeps_composites or not own.needs_autograd(args):
-        return tuple(active.call(region, *args))
+    return tuple(active.call(region, *args)) if active.route.keeps_composites else as_one_node(region, args, backward)
+
+
+def as_one_node(region: schema.Region, args: Args, backward: Backward | None = None) -> tuple[Any, ...]:
+    """Runs or records a region, so that autograd sees it as one op."""
+    if not own.needs_autograd(args):
+        return _call(region, args)
     state = own.random_state() if region.behaviour.is_random else None
     return tuple(RegionFunction.apply(region, backward, state, *args))  # type: ignore[no-untyped-call]
 
 
+def _call(region: schema.Region, args: Args) -> tuple[Any, ...]:
+    active = dispatcher.innermost()
+    return tuple(active.call(region, *args) if active else region.run(*args))
+
+
+def is_region(node: Any) -> bool:
+    """For a node of autograd's."""
+    return hasattr(node, "region")
+
+
 class RegionFunction(torch.autograd.Function):
+    """A graph must give every operand a gradient, so one that the run did not use gets zeros.
+
+    Whoever can turn those back into None sets `reports_use` on the node, and finds a flag for each edge in its `used`.
+    """
+
     @staticmethod
     def forward(ctx: Any, region: schema.Region, backward: Any, state: Any, *args: Any) -> Any:
-        active = dispatcher.innermost()
-        assert active is not None
-        ctx.region, ctx.backward_of_parts, ctx.state = region, backward, state
+        ctx.region, ctx.backward_of_parts, ctx.state, ctx.reports_use = region, backward, state, False
         ctx.numbers = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
-        with torch.enable_grad():  # which is what the node must record
-            return tuple(active.call(region, *args))
+        ctx.set_materialize_grads(False)
+        with torch.set_grad_enabled(dispatcher.innermost() is not None):  # which is what the node must record
+            results = _call(region, args)
+        ctx.kinds = [(result.shape, result.dtype) if _is_continuous(result) else None for result in results]
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if (arrived := next((grad for grad in grads if grad is not None), None)) is None:
+            return (None,) * len(ctx.needs_input_grad)
         if ctx.region.behaviour.writes:
             cause = "gradients cannot be captured through a branch or a loop that writes to a tensor from outside it"
             raise Unsupported(cause, "Return the new value instead.").for_user()
         args = tuple(number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers))
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
-        grads = tuple(grad for grad in grads if grad is not None and _is_continuous(grad))
+        grads = tuple(
+            arrived.new_zeros(kind[0], dtype=kind[1]) if grad is None else grad
+            for grad, kind in zip(grads, ctx.kinds)
+            if kind
+        )
+        is_recorded, ctx.unused = dispatcher.innermost() is not None, []
 
-        def pull(function: Callable[..., Any]) -> Callable[..., tuple[torch.Tensor, ...]]:
-            return lambda *given: _pullback(function, wanted, given[: len(args)], given[len(args) :])
+        def pull(function: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
+            def pulled(*given: Any) -> tuple[Any, ...]:
+                found = _pullback(function, wanted, given[: len(args)], given[len(args) :])
+                if not is_recorded:
+                    return found
+                ctx.unused += [edge for edge, grad in enumerate(found) if grad is None]
+                flags = [torch.tensor([grad is not None for grad in found])] if ctx.reports_use else []
+                filled = (torch.zeros_like(given[p]) if grad is None else grad for p, grad in zip(wanted, found))
+                return *(grad.contiguous() for grad in filled), *flags
+
+            return pulled
 
         if ctx.backward_of_parts is not None and ctx.state is None:
             found = ctx.backward_of_parts(ctx.region, pull, args, grads)
         else:
-            found = Pullback(ctx.region, pull(ctx.region.run), wanted)(ctx.state, *args, *grads)
+            found = Pullback(ctx.region, pull(ctx.region.run), wanted, ctx.reports_use)(ctx.state, *args, *grads)
+        ctx.used = found[-1] if ctx.reports_use else None
         by_position = dict(zip(wanted, found))
         return None, None, None, *(by_position.get(position) for position in range(len(args)))
 
@@ -67,8 +106,8 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _pullback(function: Callable[..., Any], wanted: list[int], args: Args, grads: Args) -> tuple[torch.Tensor, ...]:
-    """Runs the function again, and differentiates it. Each gradient is contiguous."""
+def _pullback(function: Callable[..., Any], wanted: list[int], args: Args, grads: Args) -> tuple[Any, ...]:
+    """Runs the function again, and differentiates it."""
     keeps_history, given = torch.is_grad_enabled(), list(args)
     with torch.enable_grad():
         for position in wanted:
@@ -76,25 +115,23 @@ def _pullback(function: Callable[..., Any], wanted: list[int], args: Args, grads
             given[position] = aten.alias(arg) if arg.requires_grad else arg.detach().requires_grad_()
         results = filter(_is_continuous, function(*given))
         pairs = [(result, grad) for result, grad in zip(results, grads) if result.requires_grad]
-    found: Sequence[Any] = [None] * len(wanted)
-    if pairs:
-        results, grads = zip(*pairs)  # type: ignore[assignment]
-        inputs = tuple(given[position] for position in wanted)
-        found = torch_private.gradients(results, grads, inputs, keeps_history)
-    return tuple(torch.zeros_like(args[p]).contiguous() if g is None else g.contiguous() for p, g in zip(wanted, found))
+    if not pairs:
+        return (None,) * len(wanted)
+    return torch_private.gradients(*zip(*pairs), tuple(given[position] for position in wanted), keeps_history)  # type: ignore[call-arg,arg-type]
 
 
 class Pullback(schema.Region):
     """The gradient of a region, as one op that recomputes it. Its first argument is the random state to do that in."""
 
-    def __init__(self, region: schema.Region, pulled: Callable[..., Any], wanted: list[int]) -> None:
+    def __init__(self, region: schema.Region, pulled: Callable[..., Any], wanted: list[int], has_flags: bool) -> None:
         def run(state: torch.Tensor | None, *args: Any) -> Any:
             with _drawing_from(state):
                 return pulled(*args)
 
         super().__init__(run, f"{region.name}_backward")
         self.subgraphs, self.behaviour = region.subgraphs, schema.Behaviour()
-        self.types = lambda args: tuple(args[1 + position].contiguous() for position in wanted)
+        flags = [TensorType.dense(torch.bool, [len(wanted)])] if has_flags else []
+        self.types = lambda args: (*(args[1 + position].contiguous() for position in wanted), *flags)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return call_region(self, args) if dispatcher.innermost() else self.run(*args)

@@ -7,8 +7,13 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.graph import leaves
+from torchwick.dispatch.schema import behaviour
+from torchwick.ir.graph import Graph, Value, leaves, map_leaves
 from torchwick.ir.types import TensorType
+from torchwick.ops.table import aten
+
+# It is marked as random, but rejects dropout.
+_NEVER_DRAW = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
 
 
 class RandomState:
@@ -30,3 +35,9 @@ class RandomState:
             generator.set_state(state)
         for device, state in self._devices:
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+def draws_in(graph: Graph) -> list[Any] | None:
+    """The arguments of a graph's random ops, for `RandomState.used_by`; None if it has none."""
+    nodes = [node for node in graph.all_nodes() if behaviour(node.op).is_random and node.op not in _NEVER_DRAW]
+    return [map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in nodes] or None

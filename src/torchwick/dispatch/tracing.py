@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory, original, require_typed
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Location, NeedsData, Unsupported, calling_location
-from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Scope, Symbolic
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import TensorType
@@ -29,6 +31,7 @@ class Tracing:
         self.below, self.locate, self.is_subgraph = below, locate, is_subgraph
         self.graph = Graph(grad_enabled=torch.is_grad_enabled())
         self.scope = Scope(self._add_guard)
+        self.section = FORWARD
         self.lifted: list[torch.Tensor] = []
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._computed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -71,11 +74,11 @@ class Tracing:
         """Adds a node for something that has already happened."""
         self._append(op, (map_leaves(torch.Tensor, self.value_of, args), {}), result)
 
-    def _append(self, op: Any, operands: Any, result: Any) -> None:
+    def _append(self, op: Any, operands: tuple[Args, Kwargs], result: Any) -> None:
         for fake in leaves(FakeTensor, result):
             fake.is_traced |= not self.has_seen(fake)
         results = map_leaves(torch.Tensor, self._define, result)
-        self.graph.nodes.append(Node(op, operands[0], operands[1], results, torch.is_grad_enabled(), self.locate()))
+        self.graph.nodes.append(Node(op, *operands, results, torch.is_grad_enabled(), self.locate(), self.section))
 
     def _add_guard(self, condition: Symbolic) -> None:
         if not self.inner_symbols.isdisjoint(condition.symbols):
@@ -89,6 +92,25 @@ class Tracing:
         self.graph.outputs = map_leaves(torch.Tensor, self.value_of, outputs)
         self.scope.on_guard = lambda condition: None
         return self.graph
+
+    @contextlib.contextmanager
+    def in_section(self, section: int) -> Iterator[None]:
+        outer, self.section = self.section, section
+        try:
+            yield
+        finally:
+            self.section = outer
+
+    @contextlib.contextmanager
+    def continued(self, below: Handler) -> Iterator[None]:
+        """Goes on with a copy of the finished graph. The two share their guards."""
+        earlier = self.graph, self.below, self.scope.on_guard
+        self.graph = dataclasses.replace(self.graph, nodes=[*self.graph.nodes], constants={**self.graph.constants})
+        self.below, self.scope.on_guard = below, self._add_guard
+        try:
+            yield
+        finally:
+            self.graph, self.below, self.scope.on_guard = earlier
 
     def has_seen(self, tensor: torch.Tensor) -> bool:
         entry = self._values.get(id(original(tensor)))

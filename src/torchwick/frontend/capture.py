@@ -21,6 +21,7 @@ from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
+from torchwick.passes.backward import Tape
 
 Start = Call | Resumption
 
@@ -34,7 +35,7 @@ class Captured:
     ]  # once the back end has added its guards; gives the graph's arguments, and `finish`'s
     graph: Graph
     finish: Finish  # returns the call's result, or a `Suspension`
-    needs_autograd: bool
+    tape: Tape | None  # None unless gradients may be asked for later
     autocast: bool
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
@@ -120,11 +121,12 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         *(older.source for older in vm.heap.inputs),
         *(Source(symbol.text, "") for symbol in graph.outer_symbols),
     ]
+    inputs = [older.stand_in for older in vm.heap.inputs]
     return Captured(
         lambda: _check(vm, arguments, rebuilder.sources),
         graph,
         finish,
-        _needs_autograd(vm, graph, rebuilder),
+        Tape(vm.dispatcher, inputs, rebuilder.outputs) if _needs_autograd(vm, graph, rebuilder) else None,
         vm.modes.autocast,
         speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,

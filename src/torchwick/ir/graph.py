@@ -14,6 +14,9 @@ from torchwick.ir.types import TensorType
 
 Leaf = TypeVar("Leaf")
 
+# The sections of a training step. Each call of `checkpoint` is one too, with a positive number.
+FORWARD, BACKWARD = 0, -1
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -32,6 +35,7 @@ class Node:
     result: Any
     grad_enabled: bool = False
     location: Location | None = None
+    section: int = FORWARD
 
     def __post_init__(self) -> None:
         for value in self.outputs:

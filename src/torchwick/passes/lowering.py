@@ -8,6 +8,7 @@ import torch
 
 from torchwick import torch_private
 from torchwick.dispatch import schema
+from torchwick.dispatch.custom_gradient import CustomGradient
 from torchwick.dispatch.decomposing import Lowering
 from torchwick.dispatch.dispatcher import Args, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor
@@ -17,7 +18,7 @@ from torchwick.dispatch.inference import covers
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Unsupported
 from torchwick.ir.checker import check_graph
-from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Symbolic, substituted
 from torchwick.ir.types import TensorType
 from torchwick.ops import own
@@ -78,13 +79,17 @@ def _retrace(graph: Graph) -> Graph:
     fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
     for node in graph.nodes:
-        recalling.node, arguments = node, (node.args, node.kwargs)
+        recalling.node, tracing.section, arguments = node, node.section, (node.args, node.kwargs)
         if node.op is own.assume:
             tracing.record(node.op, node.args, None)
             continue
-        result = functionalizing.handle(node.op, *map_leaves(Value, fakes.__getitem__, recalling.solved(arguments)))
+        args, kwargs = map_leaves(Value, fakes.__getitem__, recalling.solved(arguments))
+        if isinstance(node.op, CustomGradient):
+            result = [functionalizing.handle(aten.detach.default, (x,), {}) for x in node.op.results_in(args)]
+        else:
+            result = functionalizing.handle(node.op, args, kwargs)
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
-    recalling.node = None
+    recalling.node, tracing.section = None, FORWARD
     outputs: dict[Value, Value] = {}
     for value in dict.fromkeys(leaves(Value, graph.outputs)):
         result = functionalizing.result(fakes[value])

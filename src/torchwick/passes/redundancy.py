@@ -21,7 +21,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         node.args, node.kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
-        if (_is_pure(node) or node.op is own.check) and not any(owner[value] in visible for value in node.outputs):
+        if (is_pure(node) or node.op is own.check) and not any(owner[value] in visible for value in node.outputs):
             earlier = first.setdefault((node.op, freeze((node.args, node.kwargs))), node)
             if earlier is not node:
                 renamed.update(zip(node.outputs, earlier.outputs))
@@ -35,12 +35,12 @@ def remove_unused(graph: Graph) -> Graph:
     used = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if not _is_pure(node) or not used.isdisjoint(node.outputs):
+        if not is_pure(node) or not used.isdisjoint(node.outputs):
             used.update(node.inputs)
             kept.append(node)
     return graph.with_nodes(kept[::-1])
 
 
-def _is_pure(node: Node) -> bool:
+def is_pure(node: Node) -> bool:
     """An op outside the table might draw random numbers or raise."""
     return node.op is not own.check and not written_values(node) and is_covered(node)

@@ -13,22 +13,24 @@ import torch
 from torchwick import torch_private
 from torchwick.dispatch import schema
 from torchwick.dispatch.aliasing import written_inputs
-from torchwick.dispatch.inference import is_covered
-from torchwick.dispatch.randomness import RandomState
+from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import Unsupported
-from torchwick.ir.graph import Graph, Node, Value, map_leaves
+from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.native.compiler import compile_graph
 from torchwick.native.executable import NativeCall
-from torchwick.native.target import host
+from torchwick.native.target import Target, host
 from torchwick.ops import own
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
+from torchwick.passes.backward import Tape, differentiate
 from torchwick.passes.lowering import lower
+from torchwick.passes.recomputing import with_recomputation
 from torchwick.pysource import FunctionWriter, tuple_of
+from torchwick.runtime.training import Differentiable
 
 logger = logging.getLogger("torchwick")
 
@@ -50,43 +52,62 @@ class Tally:
                 self.fallbacks[str(node.op)] = None
 
 
-Backend = Callable[[Graph, bool, Tally], Runner]
+Backend = Callable[[Graph, Tape | None, Tally], Runner]
 
 
-def eager_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
+def eager_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
     tally.count(graph.all_nodes())
     return replay_captured(graph)
 
 
-def native_backend(graph: Graph, needs_autograd: bool, tally: Tally) -> Runner:
-    if needs_autograd or any(value.type.device != CPU for value in graph.inputs):
-        return eager_backend(graph, needs_autograd, tally)
-    inner = inner_symbols(graph)
-    try:
-        with withholding_guards(inner):
-            compiled = compile_graph(lower(graph), host())
-    except Unsupported as reason:
-        logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
-        return eager_backend(graph, needs_autograd, tally)
-    except Exception:
-        logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
-        return eager_backend(graph, needs_autograd, tally)
-    tally.count(compiled.nodes)
-    with withholding_guards(inner):
-        for node in compiled.nodes:
-            if isinstance(node.op, Staged):
-                node.op = node.op.with_runners([native_backend(part, False, tally) for part in node.subgraphs.values()])
-            else:
-                tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
-    run = replay_compiled(with_early_checks(compiled, inner))
-    if not all(isinstance(node.op, NativeCall) for node in compiled.nodes):
-        run = _without_autograd(run)
+def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
+    replay = functools.cache(lambda: eager_backend(graph, None, tally))
+    if any(value.type.device != CPU for value in graph.inputs):
+        return replay()
+    run = _or_else(replay, lambda: _compile(graph, tape, tally))
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
     if not written:
         return run
-    spans, count = _spans_of_inputs(graph), len(graph.inputs)
-    replay = functools.cache(lambda: eager_backend(graph, needs_autograd, tally))
-    return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), written) else replay())(*args)
+    spans, count, targets = _spans_of_inputs(graph), len(graph.inputs), frozenset(written)
+    return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), targets) else replay())(*args)
+
+
+def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner]) -> Runner:
+    try:
+        return compile()
+    except Unsupported as reason:
+        logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
+    except Exception:
+        logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
+    return replay()
+
+
+def _compile(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
+    target = host()
+    if tape is None:
+        with withholding_guards(inner_symbols(graph)):
+            lowered = lower(graph)
+            has_backward = any(node.section == BACKWARD for node in lowered.nodes)
+            return _compile_lowered(with_recomputation(lowered) if has_backward else lowered, target, tally)
+
+    def compile_part(part: Graph) -> Runner:
+        return _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally))
+
+    joint = differentiate(tape)
+    with withholding_guards(inner_symbols(joint.graph)):
+        return Differentiable(joint, len(graph.outputs), compile_part)
+
+
+def _compile_lowered(graph: Graph, target: Target, tally: Tally) -> Runner:
+    compiled = compile_graph(graph, target)
+    tally.count(compiled.nodes)
+    for node in compiled.nodes:
+        if isinstance(node.op, Staged):
+            node.op = node.op.with_runners([native_backend(part, None, tally) for part in node.subgraphs.values()])
+        else:
+            tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
+    run = replay_compiled(with_early_checks(compiled, inner_symbols(graph)))
+    return run if all(isinstance(node.op, NativeCall) for node in compiled.nodes) else _without_autograd(run)
 
 
 def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:
@@ -106,7 +127,7 @@ def _without_autograd(run: Runner) -> Runner:
     return run_without_autograd
 
 
-def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], written: list[int]) -> bool:
+def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], written: frozenset[int]) -> bool:
     """Putting off the writes is right only if no other input would have seen them, and eager would allow them."""
     if not torch.is_inference_mode_enabled() and any(tensors[position].is_inference() for position in written):
         return False
@@ -123,11 +144,10 @@ def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], writt
 
 def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
     """Completes a runner: a failure leaves the random streams alone, and autocast, already applied, is off."""
-    draws = [node for node in graph.all_nodes() if schema.behaviour(node.op).is_random and not is_covered(node)]
-    arguments = [map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in draws]
+    draws = draws_in(graph)
 
     def run_restoring(*args: Any) -> tuple[Any, ...]:
-        state = RandomState.used_by(arguments)
+        state = RandomState.used_by(draws)
         try:
             return run(*args)
         except Exception:

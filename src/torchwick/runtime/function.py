@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -32,8 +31,7 @@ RECOMPILE_LIMIT = 64
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
 _MISSED: Any = object()
 
-# The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
-_compiling = threading.RLock()
+_compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
 
 
@@ -195,7 +193,7 @@ class Compiler:
         if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
             logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
             self._breaks.add((reason.cause, reason.location))
-        run = self.settings.backend(outcome.graph, outcome.needs_autograd, self._tally)
+        run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
         return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches)

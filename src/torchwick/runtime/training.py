@@ -1,0 +1,204 @@
+"""Runs a graph whose results take gradients: one native forward pass, and an autograd node for each segment."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchwick import pyruntime, torch_private
+from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.differentiating import as_one_node
+from torchwick.dispatch.randomness import RandomState, draws_in
+from torchwick.dispatch.replay import Runner, replay_captured
+from torchwick.dispatch.segments import Segment, segments
+from torchwick.dispatch.subgraphs import Staged
+from torchwick.errors import GuardFailed
+from torchwick.ir.graph import Graph, Node
+from torchwick.ir.symbolic import FUNCTIONS
+from torchwick.ops.own import OwnOp, exact_copy
+from torchwick.ops.table import aten
+from torchwick.passes.backward import Joint, Link
+from torchwick.passes.lowering import lower
+from torchwick.passes.splitting import split
+from torchwick.pysource import FunctionWriter, tuple_of
+
+_PLAIN_KEYS = torch_private.dispatch_keys(torch.empty(0))
+
+
+class Differentiable:
+    def __init__(self, joint: Joint, visible: int, compile_lowered: Callable[[Graph], Runner]) -> None:
+        """The first `visible` outputs are the program's."""
+        self._views, self._inputs = joint.views, len(joint.graph.inputs)
+        self._visible = slice(self._inputs, self._inputs + visible)
+        self._count = self._inputs + len(joint.graph.outputs)
+        self.replay = _Replay(joint.forward)
+        links = [(number, link) for number, link in enumerate(joint.links) if link.results]
+        gradients = [[place for place in (*link.gradients, link.flags) if place is not None] for _, link in links]
+        self._results = sorted(set(range(self._inputs, self._count)).difference(*gradients))
+        positions = [[place - self._inputs for place in places] for places in (self._results, *gradients)]
+        parts = split(lower(joint.graph), positions[0], positions[1:])
+        self._symbols = len(parts.symbols)
+        self._backward = [
+            _Backward(*link, *part, compile_lowered) for link, part in zip(links, zip(parts.backward, parts.saved))
+        ]
+        if parts.symbols:  # compiling may assume more about them, which the forward pass must check
+            for backward in self._backward:
+                backward.compile()
+        self._forward = compile_lowered(parts.forward)
+
+    def __call__(self, *args: Any) -> tuple[Any, ...]:
+        call = _Call(self.replay, args)
+        outputs = self._forward(*args)
+        tensors: list[Any] = [*args[: self._inputs], *[None] * (self._count - self._inputs)]
+        for place, result in zip(self._results, outputs):
+            tensors[place] = result
+        call.begin(outputs[len(outputs) - self._symbols :])
+        with torch.enable_grad():
+            for backward in reversed(self._backward):
+                backward.attach(call, tensors, outputs)
+        for place, base, is_tracked in self._views:
+            with torch.set_grad_enabled(is_tracked):
+                view = tensors[place]
+                tensors[place] = tensors[base].as_strided(view.shape, view.stride(), view.storage_offset())
+        return tuple(tensors[self._visible])
+
+
+class _Backward:
+    """The backward of one segment. It is compiled when it is first needed, which for many calls is never."""
+
+    def __init__(
+        self, number: int, link: Link, graph: Graph, saved: list[int], compile_lowered: Callable[[Graph], Runner]
+    ) -> None:
+        self.number, self.link, self._saved = number, link, saved
+        self._compile = functools.partial(compile_lowered, graph)
+        self._run: Runner | None = None
+        self.exits = [exit for exit, place in enumerate(link.exits) if place is not None]
+        writer = FunctionWriter("layouts", FUNCTIONS)
+        types = [value.type for value in graph.inputs[len(saved) :]]
+        layouts = (f"({t.shape}, {t.strides}, {writer.constant(t.dtype)})" for t in types)
+        self._layouts = writer.build(map(repr, graph.outer_symbols), [f"return {tuple_of(layouts)}"])
+
+    def compile(self) -> Runner:
+        with pyruntime.compiling, pyruntime.suited_to_compiling():
+            self._run = self._run or self._compile()
+        return self._run
+
+    def attach(self, call: _Call, tensors: list[Any], outputs: Sequence[Any]) -> None:
+        link = self.link
+        sources = [tensors[place] for place in link.exits if place is not None] or [torch.empty(0, requires_grad=True)]
+        state = self, call, [outputs[place] for place in self._saved], [tensors[place] for place in link.results]
+        for place, result in zip(link.results, CompiledFunction.apply(state, *sources)):  # type: ignore[no-untyped-call]
+            tensors[place] = result
+
+    def natively(self, saved: Sequence[Any], grads: Sequence[Any], symbols: Sequence[Any]) -> list[Any]:
+        arrived = [_laid_out(grad, *layout) for grad, layout in zip(grads, self._layouts(*symbols))]
+        with torch_private.autocast_disabled():
+            computed = iter((self._run or self.compile())(*saved, *arrived, *symbols))
+        found = [None if place is None else next(computed) for place in self.link.gradients]
+        if self.link.flags is not None:
+            used = {exit for exit, is_used in zip(self.link.flagged_exits, next(computed).tolist()) if is_used}
+            found = [gradient if exit in used else None for exit, gradient in enumerate(found)]
+        return found
+
+
+def _laid_out(grad: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if grad is not None and grad.stride() == strides:
+        return grad  # type: ignore[no-any-return]
+    dense = torch.empty_strided(shape, strides, dtype=dtype)
+    return dense.zero_() if grad is None else dense.copy_(grad)
+
+
+class CompiledFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: Any, *sources: torch.Tensor) -> Any:
+        ctx.segment, ctx.call, saved, results = state
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)  # autograd forbids writes to a view that is made here
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        segment, call = ctx.segment, ctx.call
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors  # raises eager's errors for what was freed, or changed in place
+        if saved and not torch_private.backward_keeps_graph():
+            ctx.call = None
+        found = None
+        if not torch.is_grad_enabled() and not torch_private.is_intercepted() and all(map(_is_plain, grads)):
+            try:
+                found = segment.natively(saved, grads, call.symbols)
+            except (RuntimeError, GuardFailed):
+                found = None  # PyTorch's own kernels now give the answer, or eager's error
+        if found is None:
+            given = {number: grad for number, grad in zip(segment.link.numbers, grads) if grad is not None}
+            found = call.segments[segment.number].pull(given, create_graph=torch.is_grad_enabled())
+        return None, *([found[exit] for exit in segment.exits] or [None])
+
+
+def _is_plain(grad: torch.Tensor | None) -> bool:
+    return grad is None or torch_private.dispatch_keys(grad) == _PLAIN_KEYS
+
+
+class _Replay:
+    """The forward pass on PyTorch's autograd, for gradients that must be differentiable themselves."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.inputs = graph, len(graph.inputs)
+        self.written = [graph.inputs.index(value) for value in written_inputs(graph)]
+        self.draws = draws_in(graph)
+
+    @functools.cached_property
+    def run(self) -> Runner:
+        return replay_captured(self._graph.with_nodes(list(map(_as_captured, self._graph.nodes))))
+
+
+def _as_captured(node: Node) -> Node:
+    """Autograd's graph must have the shape that it had during the capture, in which a branch was one node."""
+    if not isinstance(region := node.op, Staged):
+        return node
+    node = copy.copy(node)
+    node.op = OwnOp(lambda *args: as_one_node(region, args), region.name)
+    return node
+
+
+class _Call:
+    """What it takes to repeat one call's forward pass."""
+
+    def __init__(self, replay: _Replay, args: tuple[Any, ...]) -> None:
+        self._replay, self._args, self._grad_enabled = replay, list(args), torch.is_grad_enabled()
+        self._random_state = None if replay.draws is None else RandomState.used_by(replay.draws)
+        for position in replay.written:
+            self._args[position] = exact_copy(args[position])
+
+    def begin(self, symbols: Sequence[Any]) -> None:
+        self.symbols, self._versions = symbols, self._present_versions()
+
+    def _present_versions(self) -> list[int]:
+        return list(map(torch_private.version_of, self._args[: self._replay.inputs]))
+
+    @functools.cached_property
+    def segments(self) -> list[Segment]:
+        if self._present_versions() != self._versions:
+            raise RuntimeError(
+                "an input of a compiled function has been modified by an inplace operation, and its gradient must be "
+                "recomputed from it. Take the gradient before the write, or write to a clone."
+            )
+        replay = self._replay
+        with torch.enable_grad():
+            args = [aten.alias(arg) if getattr(arg, "requires_grad", False) else arg for arg in self._args]
+        for position in replay.written:
+            args[position] = exact_copy(args[position])
+        present = RandomState.used_by(replay.draws or ())
+        try:
+            (self._random_state or present).restore()
+            with torch.set_grad_enabled(self._grad_enabled), torch_private.autocast_disabled():
+                self._results = replay.run(*args)
+        finally:
+            present.restore()
+        inputs = {getattr(arg, "grad_fn", None) for arg in args}
+        return segments([result.grad_fn for result in self._results], inputs.__contains__)

@@ -85,6 +85,11 @@ def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool, keep_gr
     return tuple(engine.run_backward(outputs, grads, keep_graph or create_graph, create_graph, inputs, True, False))
 
 
+def saves_tensors(node: Any) -> bool:
+    """For a node of autograd's."""
+    return any(name.startswith("_raw_saved_") for name in dir(type(node)))
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -194,6 +199,11 @@ DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableCont
 ASSOCIATIVE_SCAN = os.path.join(_FOLDER, "_higher_order_ops", "associative_scan.py"), "associative_scan"
 INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 
+GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+OPTIMIZERS_FOLDER = os.path.join(_FOLDER, "optim", "")
+_optimizers: Any = sys.modules["torch.optim.optimizer"]
+OPTIMIZER_READS_NUMBER: Any = _optimizers._get_value
+GROUPS_TENSORS: Any = _C._group_tensors_by_device_and_dtype
 MODULE_CALL: Any = _module.Module._wrapped_call_impl
 MODULE_CALL_BODY: tuple[str, Any] = ("_call_impl", _module.Module._call_impl)
 MODULE_COMPILED_CALL = "_compiled_call_impl"

@@ -228,6 +228,8 @@ def _write_through(vm: Interpreter, descriptor: Any, owner: Any, name: str, valu
         if value is MISSING:
             _present(vm, owner, name, vm.heap.read_field(owner, descriptor))
         vm.heap.write_field(owner, descriptor, value)
+    elif type(descriptor) in FIELD_TYPES and type(owner) is FakeTensor and name in ("grad", "requires_grad"):
+        tensors.write_attribute(vm, owner, name, None if value is MISSING else value)
     elif getattr(method, "__objclass__", None) is property:
         function = vm.heap.read_field(descriptor, vars(property)["fdel" if value is MISSING else "fset"])
         if function is None:

@@ -134,19 +134,6 @@ def cached_attribute(descriptor: Any, instance: Any, owner: type | None = None) 
     return vars(instance)[descriptor.attrname]
 
 
-def forward_only(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`function.apply`, where no gradients are needed. Like it, this gives a view for an argument that is returned."""
-    context: Any = torch.autograd.function.FunctionCtx()
-    context.needs_input_grad, context.dirty_tensors = (False,) * len(args), ()
-    takes_context = function.setup_context is torch.autograd.Function.setup_context
-    with torch.no_grad():
-        result = function.forward(*((context, *args) if takes_context else args), **kwargs)
-        unchanged = [arg for arg in args if torch.is_tensor(arg) and all(arg is not t for t in context.dirty_tensors)]
-        parts = result if type(result) is tuple else (result,)
-        parts = tuple(part.view_as(part) if any(part is arg for arg in unchanged) else part for part in parts)
-    return parts if type(result) is tuple else parts[0]
-
-
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "") -> Any:
     def step(carry: Any, x: Any) -> Any:
         combined = combine_fn(carry, x)

@@ -60,6 +60,8 @@ class Heap:
         self._sizes: dict[Any, Any] = {}
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
+        self._last_writes: dict[tuple[int, int], Effect] = {}
+        self._replaced: set[int] = set()
         self._unaliased_types: set[type] = set()
 
     def older(self, value: object) -> Older | None:
@@ -238,6 +240,18 @@ class Heap:
             raise Unsupported(f"the program assigns to `{field.__name__}` of an object from outside the call")
         self._fields[id(older), id(field)] = value
         self.log(older, method, *args)
+
+    def replace_field(self, owner: Any, field: Any, value: Any) -> None:
+        """For a native field that only holds its value, so that only the last write need be replayed."""
+        older = self._older[id(owner)]
+        self._fields[id(older), id(field)] = value
+        self.log(older, field.__set__, owner, value)
+        if earlier := self._last_writes.get((id(older), id(field))):
+            self._replaced.add(id(earlier))
+        self._last_writes[id(older), id(field)] = self.effects[-1]
+
+    def lasting_effects(self) -> list[Effect]:
+        return [effect for effect in self.effects if id(effect) not in self._replaced]
 
     def owner_of_copy(self, contents: Any) -> Any:
         """The older container that this is the program's copy of; itself, if it is none."""

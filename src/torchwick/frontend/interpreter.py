@@ -20,6 +20,7 @@ from torchwick.frontend.classes import Classes
 from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator
+from torchwick.frontend.gradients import Gradients
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.instructions import INSTRUCTIONS
 from torchwick.frontend.machine import Machine
@@ -68,6 +69,7 @@ class Interpreter(Machine):
         self.shadows = Shadows(self.heap)
         self.classes = Classes(self.heap, self.shadows)
         self.modes = Modes(self.heap)
+        self.gradients = Gradients(self)
         self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
         self.context: dict[Any, Any] = {}  # for each context variable that the program has set, its latest token

@@ -52,6 +52,10 @@ _ROLES = {
 }
 
 
+def _carry_on() -> None:
+    pass
+
+
 def role_of(code: types.CodeType) -> Role | None:
     return _ROLES.get((code.co_filename, code.co_qualname))
 
@@ -60,6 +64,8 @@ def target(vm: Interpreter, marker: types.FunctionType, role: Role) -> Any:
     """What to call in the marker's place."""
     if role is Role.SCAN:
         return vm.heap.constant(bodies.associative_scan)
+    if role is Role.BREAK and vm.frame and vm.frame.code.co_filename.startswith(torch_private.OPTIMIZERS_FOLDER):
+        return vm.heap.constant(_carry_on)
     if role is not Role.IGNORE:
         raise Unsupported(role.value, "Remove the marker.")
     return attributes.get_attribute(vm, marker, "__wrapped__")

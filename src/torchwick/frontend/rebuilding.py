@@ -20,6 +20,8 @@ from torchwick.frontend.shadows import container_kind
 from torchwick.frontend.values import (
     MISSING,
     NATIVE_METHOD_TYPES,
+    Made,
+    Output,
     from_parts,
     is_atom,
     is_frozen_class,
@@ -53,7 +55,7 @@ class Rebuilder:
         """The function takes the graph's outputs, and the values of `sources`."""
         for token in self._vm.context.values():
             self._expression(token)
-        effects, returned = [self._effect(effect) for effect in self._heap.effects], self._expression(result)
+        effects, returned = [self._effect(effect) for effect in self._heap.lasting_effects()], self._expression(result)
         while self._unfilled:
             self._unfilled.popleft()()
         self._writer.lines += [*effects, *self._last_steps, f"return {returned}"]
@@ -87,8 +89,10 @@ class Rebuilder:
         if older := value if kind is Unread else self._heap.older(value):
             self.sources.append(older.source)
             return f"older[{len(self.sources) - 1}]"
-        if issubclass(kind, FakeTensor) or numbers.is_varying(value):
-            self.outputs.append(from_torch(value))
+        if made := self._vm.gradients.stand_in(value) if kind is FakeTensor else kind is Made and value:
+            return self._call(made.function, *made.args)
+        if issubclass(kind, FakeTensor | Output) or numbers.is_varying(value):
+            self.outputs.append(value.tensor if kind is Output else from_torch(value))
             return f"outputs[{len(self.outputs) - 1}]"
         if recipe := recipes.recipe_for(self._vm, value):
             if recipe.state is not None:  # an iterator's position, which only makes sense once its list is complete

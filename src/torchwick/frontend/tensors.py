@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 # These reach a tensor's memory, history or identity without passing the dispatcher.
 _UNRECORDED = frozenset(
     """tolist numpy data_ptr const_data_ptr untyped_storage storage_offset is_set_to set_ apply_ map_ map2_ as_subclass
-    requires_grad_ retain_grad detach_ is_inference is_pinned pin_memory record_stream rename_ from_numpy frombuffer
+    detach_ is_inference is_pinned pin_memory record_stream rename_ from_numpy frombuffer
     from_file new _make_subclass _make_wrapper_subclass _is_view _use_count _fix_weakref _from_blob _view_func
     _view_func_unsafe _rev_view_func_unsafe _lazy_clone _dtensor__new__ _version __delitem__""".split()  # noqa: SIM905
 )
 # Given a list, these copy the values of any tensors in it behind the dispatcher's back.
 _FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"])
-_UNRECORDED_ATTRIBUTES = frozenset(
-    ["grad", "grad_fn", "grad_dtype", "is_leaf", "output_nr", "retains_grad", "volatile"]
-)
+_UNRECORDED_ATTRIBUTES = frozenset(["grad_dtype", "output_nr", "retains_grad", "volatile"])
+# With a tensor in place of the number, these would read its value.
+_SCALED = {"addcmul": "value", "addcdiv": "value", "add": "alpha", "sub": "alpha"}
 
 
 @functools.cache
@@ -56,8 +56,10 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     if name in _UNRECORDED:
         raise Unsupported(f"`{name}` reaches a tensor's memory or history, which a graph cannot record")
 
-    if kwargs.get("requires_grad", False) is not False:
-        raise Unsupported(f"`{name}` makes a leaf that takes gradients, which a graph cannot record")
+    if kwargs.get("requires_grad") is True:
+        made = call_operator(vm, function, *args, **(kwargs | {"requires_grad": False}))
+        vm.gradients.require(made, True)
+        return made
 
     def leaf(value: Any) -> Any:
         if isinstance(value, FakeTensor):
@@ -72,9 +74,20 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     args, kwargs = snapshot(vm, (args, kwargs), leaf)
     if name in _FROM_DATA and _lists_tensors([*args, *kwargs.values()], indexing=name.startswith("__")):
         raise Unsupported("a tensor is made from a list that holds tensors", "Use torch.stack.")
+    if _is_scaled_by_tensor(args, kwargs.get(_SCALED.get(name.removesuffix("_"), ""))):
+        factor = kwargs.pop(_SCALED[name.removesuffix("_")])
+        return recorded(vm, lambda: function(args[0], args[1] * factor, *args[2:], **kwargs))
     if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, HashableSize):
         return recorded(vm, lambda: function(*_with_varying_selected(args[0], args[1]), *args[2:]))
     return recorded(vm, function, *args, **kwargs)
+
+
+def _is_scaled_by_tensor(args: tuple[Any, ...], factor: Any) -> bool:
+    if type(factor) is not FakeTensor or factor.ndim or factor.requires_grad or factor.is_complex() or len(args) < 2:
+        return False
+    return all(type(arg) is FakeTensor and arg.dtype == args[0].dtype and arg.ndim for arg in args) and (
+        args[0].dtype in (torch.float32, torch.float64)
+    )
 
 
 def _with_varying_selected(tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
@@ -130,6 +143,8 @@ def holds_one_number(value: Any) -> bool:
 
 def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
     name = field.__name__
+    if name in ("grad", "grad_fn", "is_leaf"):
+        return vm.gradients.read(tensor, name)
     if name in _UNRECORDED_ATTRIBUTES or name.startswith("_"):
         raise Unsupported(f"the program reads a tensor's `{name}`, which a graph does not track")
     if name == "data":  # below autograd this would look like `detach`
@@ -143,6 +158,15 @@ def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
     for warning in caught:
         vm.call(warnings.warn, str(warning.message), warning.category)
     return result
+
+
+def write_attribute(vm: Interpreter, tensor: FakeTensor, name: str, value: Any) -> None:
+    if name == "grad":
+        vm.gradients.set_grad(tensor, value)
+    elif type(value) is bool and vm.gradients.read(tensor, "is_leaf"):
+        vm.gradients.require(tensor, value)
+    else:
+        raise Unsupported("the program sets `requires_grad` on a tensor that has a history")
 
 
 def assume_truth(vm: Interpreter, tensor: FakeTensor, truth: bool) -> None:

@@ -102,6 +102,19 @@ class Later:
         self.function, self.args = function, args
 
 
+class Made:
+    """Stands for the object that `function(*args)` gives after the graph has run."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+
+class Output(NamedTuple):
+    """A tensor just as the graph gives it."""
+
+    tensor: Any
+
+
 class Token:
     """Stands for the token of a context variable that the program has set."""
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torchwick.ir.interned import Interned
-from torchwick.ir.sizes import exact_quotient, known_at_most, known_equal, typical
+from torchwick.ir.sizes import exact_quotient, is_multiple, known_at_most, known_equal, typical
 from torchwick.ir.symbolic import apply, divided
 from torchwick.ir.types import Size
 
@@ -171,6 +171,17 @@ class Index(metaclass=Interned):
         if any(atom is not var and var in atom.vars for atom, _ in self.terms):
             return None
         return next((factor for atom, factor in self.terms if atom is var), 0)
+
+    def is_uniform(self, var: Var, count: int) -> bool:
+        """Whether it keeps one value over each run of `count` steps of `var` that starts at a multiple of `count`."""
+
+        def holds(atom: Atom) -> bool:
+            if not isinstance(atom, Quotient) or not is_multiple(atom.divisor, count):
+                return False
+            rest = atom.dividend - var.index
+            return var not in rest.vars and rest._split(count)[1] is ZERO
+
+        return all(holds(atom) for atom, _ in self.terms if var in atom.vars)
 
     def substitute(self, values: Mapping[Var, Index], on_data: Callable[[Scalar], Scalar] | None = None) -> Index:
         """Replaces variables, and passes each scalar that the index depends on through `on_data`."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from torchwick.ir.graph import Graph, Node, Value, leaves
+from torchwick.native.drawing import native_draw
 from torchwick.native.executable import NativeCall
 from torchwick.native.partition import Stretch, partition
 from torchwick.native.target import Target
 from torchwick.native.views import find_roots
+from torchwick.passes.masks import random_bits
 
 
 def compile_graph(graph: Graph, target: Target) -> Graph:
@@ -27,6 +29,7 @@ def compile_graph(graph: Graph, target: Target) -> Graph:
         else:
             for value in step.inputs:
                 take_view(value)
+            step.op = (step.op is random_bits and native_draw(target)) or step.op
             nodes[step] = None
     for value in leaves(Value, graph.outputs):
         take_view(value)

@@ -60,7 +60,7 @@ class Jit:
         self._compiled: set[str] = set()
         self._definitions: dict[str, _MethodDefinition] = {}  # CPython keeps pointers to these
 
-    def builtin(self, entry: Function) -> Callable[..., bool]:
+    def address(self, entry: Function) -> int:
         if functions := with_callees(entry, self._compiled):
             module = llvm.parse_assembly(module_text(functions))
             module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
@@ -68,8 +68,12 @@ class Jit:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._machine.emit_object(module)))
             self._engine.finalize_object()
             self._compiled.update(function.name for function in functions)
-            address = self._engine.get_function_address(entry.name)
-            self._definitions[entry.name] = _MethodDefinition(b"torchwick_native", address, _METH_FASTCALL, None)
+        return int(self._engine.get_function_address(entry.name))
+
+    def builtin(self, entry: Function) -> Callable[..., bool]:
+        if entry.name not in self._definitions:
+            definition = _MethodDefinition(b"torchwick_native", self.address(entry), _METH_FASTCALL, None)
+            self._definitions[entry.name] = definition
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
         make_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
         builtin: Callable[..., bool] = make_builtin(ctypes.addressof(self._definitions[entry.name]), None, None)

@@ -18,14 +18,14 @@ from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.ops import strides
 from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, replaced, require, wrap_dim
 
-_INDEX_DTYPES = (torch.int32, torch.int64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def clamped_position(value: Scalar, size: Size) -> Index:
     return Computed(apply("min", apply("max", value.to(torch.int64), 0), size - 1), size).index
 
 
-def _in_range(indices: torch.Tensor, low: Size, stop: Size) -> torch.Tensor:
+def in_range(indices: torch.Tensor, low: Size, stop: Size) -> torch.Tensor:
     indices = indices.long()
     return ((indices >= low) & (indices < stop)).all()
 
@@ -34,12 +34,12 @@ def _in_range(indices: torch.Tensor, low: Size, stop: Size) -> torch.Tensor:
 class IndexSelect:
     @staticmethod
     def rule(call: Call, x: TensorType, dim: int, indices: TensorType) -> TensorType:
-        require(x.ndim and x.numel and indices.ndim <= 1 and indices.dtype in _INDEX_DTYPES)
+        require(x.ndim and x.numel and indices.ndim <= 1 and indices.dtype in INDEX_DTYPES)
         return TensorType.dense(x.dtype, replaced(x.shape, wrap_dim(dim, x.ndim), indices.numel))
 
     @staticmethod
     def precondition(x: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
-        return _in_range(indices, 0, x.shape[dim])
+        return in_range(indices, 0, x.shape[dim])
 
     @staticmethod
     def element(at: At, x: Operand, dim: int, indices: Operand) -> Scalar:
@@ -51,12 +51,12 @@ class IndexSelect:
 class Embedding:
     @staticmethod
     def rule(call: Call, table: TensorType, indices: TensorType, *for_backward: Any) -> TensorType:
-        require(table.ndim == 2 and table.numel and indices.dtype in _INDEX_DTYPES)
+        require(table.ndim == 2 and table.numel and indices.dtype in INDEX_DTYPES)
         return TensorType.dense(table.dtype, (*indices.shape, table.shape[1]))
 
     @staticmethod
     def precondition(table: torch.Tensor, indices: torch.Tensor, *for_backward: Any) -> torch.Tensor:
-        return _in_range(indices, 0, table.shape[0])
+        return in_range(indices, 0, table.shape[0])
 
     @staticmethod
     def element(at: At, table: Operand, indices: Operand, *for_backward: Any) -> Scalar:
@@ -68,13 +68,13 @@ class Gather:
     @staticmethod
     def rule(call: Call, x: TensorType, dim: int, indices: TensorType, *, sparse_grad: bool = False) -> TensorType:
         dim = wrap_dim(dim, x.ndim)
-        require(x.ndim and x.numel and indices.ndim == x.ndim and indices.dtype in _INDEX_DTYPES)
+        require(x.ndim and x.numel and indices.ndim == x.ndim and indices.dtype in INDEX_DTYPES)
         require(all(taken <= size for taken, size in zip(replaced(indices.shape, dim), replaced(x.shape, dim))))
         return TensorType.dense(x.dtype, indices.shape)
 
     @staticmethod
     def precondition(x: torch.Tensor, dim: int, indices: torch.Tensor, *, sparse_grad: bool = False) -> torch.Tensor:
-        return _in_range(indices, 0, x.shape[dim])
+        return in_range(indices, 0, x.shape[dim])
 
     @staticmethod
     def element(at: At, x: Operand, dim: int, indices: Operand, *, sparse_grad: bool = False) -> Scalar:
@@ -82,7 +82,7 @@ class Gather:
         return x[replaced(at.point, dim, clamped_position(indices[at.point], x.shape[dim]))]
 
 
-def _arrangement(ndim: int, indices: Sequence[Any]) -> tuple[list[int], list[int], Shape]:
+def arrangement(ndim: int, indices: Sequence[Any]) -> tuple[list[int], list[int], Shape]:
     """The plain dimensions that come before and after the block of indexed ones, and that block's shape."""
     indexed = [dim for dim, index in enumerate(indices) if index is not None]
     plain = [dim for dim in range(ndim) if dim not in indexed]
@@ -95,8 +95,8 @@ class AdvancedIndex:
     @staticmethod
     def rule(call: Call, x: TensorType, indices: Sequence[TensorType | None]) -> TensorType:
         given = [index for index in indices if index is not None]
-        require(given and x.numel and len(indices) <= x.ndim and all(index.dtype in _INDEX_DTYPES for index in given))
-        before, after, block = _arrangement(x.ndim, indices)
+        require(given and x.numel and len(indices) <= x.ndim and all(index.dtype in INDEX_DTYPES for index in given))
+        before, after, block = arrangement(x.ndim, indices)
 
         def spread(source: Shape, middle: Shape) -> Shape:
             return (*(source[dim] for dim in before), *middle, *(source[dim] for dim in after))
@@ -110,12 +110,12 @@ class AdvancedIndex:
 
     @staticmethod
     def precondition(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        checks = [_in_range(index, -size, size) for index, size in zip(indices, x.shape) if index is not None]
+        checks = [in_range(index, -size, size) for index, size in zip(indices, x.shape) if index is not None]
         return functools.reduce(torch.logical_and, checks)
 
     @staticmethod
     def element(at: At, x: Operand, indices: Sequence[Operand | None]) -> Scalar:
-        before, after, block = _arrangement(x.type.ndim, indices)
+        before, after, block = arrangement(x.type.ndim, indices)
         end = len(before) + len(block)
         point = dict(zip(before + after, at.point[: len(before)] + at.point[end:]))
         for dim, index in enumerate(indices):

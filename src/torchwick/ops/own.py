@@ -56,6 +56,12 @@ def data(x: torch.Tensor) -> torch.Tensor:
 
 
 @OwnOp
+def leaf(x: torch.Tensor) -> torch.Tensor:
+    """What `x` is after `x.requires_grad_()`."""
+    return x.detach().requires_grad_()
+
+
+@OwnOp
 def window(x: torch.Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> torch.Tensor:
     """Any chain of views of `x`, as one."""
     return x.as_strided(shape, strides, x.storage_offset() + offset)
@@ -132,7 +138,7 @@ def exact_copy(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
-view(data)(alias)
+view(data, leaf)(alias)
 view(window)(TensorType.viewed)
 
 

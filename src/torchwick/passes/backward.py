@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from torchwick.dispatch.differentiating import is_region
 from torchwick.dispatch.dispatcher import Dispatcher
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
 from torchwick.dispatch.faking import Faking
-from torchwick.dispatch.segments import Edge, Segment, edges_from, segments
+from torchwick.dispatch.segments import Edge, Segment, edge_of, edges_from, leaf_behind, segments
 from torchwick.errors import Error, Unsupported
 from torchwick.ir.graph import BACKWARD, Graph
 from torchwick.ir.symint import for_torch
@@ -50,15 +50,22 @@ class Link:
     flagged_exits: list[int] = field(default_factory=list)
 
 
+class View(NamedTuple):
+    """A result that shares memory with an input or another result. PyTorch's own autograd must link the two."""
+
+    place: int
+    parent: int
+    is_tracked: bool
+
+
 @dataclass
 class Joint:
     """A graph whose outputs are the capture's own, then what autograd needs besides, gradients included."""
 
     graph: Graph
     links: list[Link]  # in the order of their segments
-    roots: list[int]  # the places of the results from which the segments were found
-    views: list[tuple[int, int, bool]]  # a result, what it must be a view of, and whether gradients flow between them
-    forward: Graph  # as it was captured, with the roots as its outputs
+    views: list[View]
+    forward: Graph  # as it was captured. It gives the results from which the segments start, and then the views.
 
 
 def differentiate(tape: Tape) -> Joint:
@@ -72,14 +79,14 @@ def differentiate(tape: Tape) -> Joint:
     ):
         tracer = _Tracer(tape)
         forward = tracing.graph.with_nodes(list(tracing.graph.nodes))
-        forward.outputs = [tracing.value_of(tracer.tensors[place]) for place in tracer.roots]
+        forward.outputs = [tracing.value_of(tracer.tensors[place]) for place in (*tracer.roots, *tracer.viewed)]
         try:
             with tape.dispatcher, tracing.in_section(BACKWARD):
                 links = tracer.links()
         except (RuntimeError, Error) as error:  # a replay meets it when eager would
             raise Unsupported(f"its backward pass cannot be captured ({error})") from error
         graph = tracing.finish(tracer.tensors[len(tape.inputs) :])
-    return Joint(graph, links, tracer.roots, tracer.views, forward)
+    return Joint(graph, links, tracer.views, forward)
 
 
 class _Tracer:
@@ -88,43 +95,49 @@ class _Tracer:
         self.tensors: list[Any] = [*tape.inputs, *tape.outputs]
         self._inputs = {id(fake): place for place, fake in enumerate(tape.inputs)}
         self.roots: list[int] = []
-        self.views: list[tuple[int, int, bool]] = []
-        self._find_roots()
-        self._places: dict[Edge, int] = {_edge_of(self.tensors[place]): place for place in self.roots}
+        self.views: list[View] = []
+        families = collections.defaultdict(list)
+        for place, tensor in enumerate(tape.outputs, len(tape.inputs)):
+            if isinstance(tensor, FakeTensor) and tensor.requires_grad:
+                families[id(_base_of(tensor))].append(place)
+        for places in families.values():
+            self._add_family(places, _base_of(self.tensors[places[0]]))
+        self.viewed = [view.place for view in self.views]
+        self._given = {edge_of(self.tensors[place]) for place in self.viewed}
+        self._places = {edge_of(self.tensors[place]): place for place in (*self.roots, *self.viewed)}
 
     def _add(self, tensor: Any) -> int:
         require_strided(tensor)
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def _find_roots(self) -> None:
+    def _add_family(self, places: list[int], base: FakeTensor) -> None:
         """Results that share memory must be views to autograd too, or a later write would change only one history."""
-        families = collections.defaultdict(list)
-        for place, tensor in list(enumerate(self.tensors))[len(self._inputs) :]:
-            if isinstance(tensor, FakeTensor) and tensor.requires_grad:
-                families[id(_base_of(tensor))].append(place)
-        for identity, places in families.items():
-            base = _base_of(self.tensors[places[0]])
-            heads = [p for p in places if self.tensors[p].grad_fn and (places == [p] or _fills(self.tensors[p], base))]
-            if identity in self._inputs:
-                head = self._inputs[identity]
-            elif base.grad_fn is None:
-                raise Unsupported("it returns a leaf of its own making")
-            else:
-                head = heads[0] if heads else self._add(base)
-                self.roots.append(head)
-            for place in (place for place in places if place != head):
-                view, whole = self.tensors[place].tensor_type, self.tensors[head].tensor_type
-                if (view.dtype, view.conj, view.neg) != (whole.dtype, whole.conj, whole.neg) or whole.may_overlap:
-                    raise Unsupported("it returns a view that takes gradients, and is no plain window")
-                self.views.append((place, head, self.tensors[place].grad_fn is not None))
+        if base.grad_fn is None and id(base) not in self._inputs:
+            raise Unsupported("it returns a leaf of its own making")
+        members = {edge_of(self.tensors[place]): place for place in places if self.tensors[place].grad_fn}
+        parents = {place: _nearest_ancestor(self.tensors[place], base, members) for place in places}
+        orphans = [place for place in places if parents[place] is None]
+        if id(base) in self._inputs:
+            head = self._inputs[id(base)]
+        else:
+            is_alone = len(orphans) == 1 and self.tensors[orphans[0]].grad_fn is not None
+            heads = orphans if is_alone else [place for place in orphans if self.tensors[place] is base]
+            head = heads[0] if heads else self._add(base)
+            self.roots.append(head)
+        for place in (place for place in places if place != head):
+            view, whole = self.tensors[place].tensor_type, self.tensors[head].tensor_type
+            if (view.dtype, view.conj, view.neg) != (whole.dtype, whole.conj, whole.neg) or whole.may_overlap:
+                raise Unsupported("it returns a view that takes gradients, and is no plain window")
+            parent = parents[place]
+            self.views.append(View(place, head if parent is None else parent, self.tensors[place].grad_fn is not None))
 
     def links(self) -> list[Link]:
         roots = [self.tensors[place].grad_fn for place in self.roots]
-        return [self._link(segment) for segment in segments(roots, lambda node: hasattr(node, "variable"))]
+        return [self._link(segment) for segment in segments(roots, self._given)]
 
     def _link(self, segment: Segment) -> Link:
-        link = Link(sorted(number for node, number in self._places if node is segment.root))
+        link = Link(sorted(edge[1] for edge in self._places if edge[0] is segment.root and edge not in self._given))
         if not link.numbers:
             return link
         link.results = [self._places[segment.root, number] for number in link.numbers]
@@ -143,18 +156,12 @@ class _Tracer:
 
     def _place_of(self, edge: Edge, gradient: Any) -> int | None:
         """A cut that the program cannot see needs no values, only something of its shape to carry the gradient."""
-        if hasattr(edge[0], "variable"):
-            if id(edge[0].variable) not in self._inputs:
-                raise Unsupported("its results depend on a leaf of its own making")
-            return self._inputs[id(edge[0].variable)]
+        if (leaf := leaf_behind(edge[0])) is not None:
+            return self._inputs.get(id(leaf))
         if edge not in self._places and gradient is not None:
             shape = [for_torch(size) for size in gradient.tensor_type.shape]
             self._places[edge] = self._add(torch.zeros((), dtype=gradient.dtype).expand(shape))
         return self._places.get(edge)
-
-
-def _edge_of(tensor: torch.Tensor) -> Edge:
-    return tensor.grad_fn, tensor.output_nr
 
 
 def _base_of(tensor: Any) -> Any:
@@ -162,6 +169,10 @@ def _base_of(tensor: Any) -> Any:
     return tensor if base is None else base
 
 
-def _fills(view: FakeTensor, base: FakeTensor) -> bool:
-    mine, whole = view.tensor_type, base.tensor_type
-    return view is base or (mine.is_dense and mine.numel == whole.numel and mine.dtype == whole.dtype)
+def _nearest_ancestor(view: FakeTensor, base: FakeTensor, members: dict[Edge, int]) -> int | None:
+    """The member that a view was taken from, directly or not."""
+    edge = edge_of(view)
+    while edge[0] is not None and edge != edge_of(base) and edge[0].next_functions:
+        if (edge := edge[0].next_functions[0]) in members:
+            return members[edge]
+    return None

@@ -21,6 +21,7 @@ from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.native.compiler import compile_graph
+from torchwick.native.drawing import NativeDraw
 from torchwick.native.executable import NativeCall
 from torchwick.native.target import Target, host
 from torchwick.ops import own
@@ -46,7 +47,7 @@ class Tally:
 
     def count(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if isinstance(node.op, NativeCall):
+            if isinstance(node.op, NativeCall | NativeDraw):
                 self.kernels += node.op.kernel_count
             elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op not in _NOT_WORK:
                 self.fallbacks[str(node.op)] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import graphlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +15,14 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.differentiating import as_one_node
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured
-from torchwick.dispatch.segments import Segment, segments
+from torchwick.dispatch.segments import Segment, edge_of, segments
 from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import GuardFailed
 from torchwick.ir.graph import Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ops.own import OwnOp, exact_copy
 from torchwick.ops.table import aten
-from torchwick.passes.backward import Joint, Link
+from torchwick.passes.backward import Joint, Link, View
 from torchwick.passes.lowering import lower
 from torchwick.passes.splitting import split
 from torchwick.pysource import FunctionWriter, tuple_of
@@ -32,22 +33,23 @@ _PLAIN_KEYS = torch_private.dispatch_keys(torch.empty(0))
 class Differentiable:
     def __init__(self, joint: Joint, visible: int, compile_lowered: Callable[[Graph], Runner]) -> None:
         """The first `visible` outputs are the program's."""
-        self._views, self._inputs = joint.views, len(joint.graph.inputs)
+        self._inputs = len(joint.graph.inputs)
         self._visible = slice(self._inputs, self._inputs + visible)
         self._count = self._inputs + len(joint.graph.outputs)
-        self.replay = _Replay(joint.forward)
+        self.replay = _Replay(joint.forward, len(joint.views))
         links = [(number, link) for number, link in enumerate(joint.links) if link.results]
         gradients = [[place for place in (*link.gradients, link.flags) if place is not None] for _, link in links]
         self._results = sorted(set(range(self._inputs, self._count)).difference(*gradients))
         positions = [[place - self._inputs for place in places] for places in (self._results, *gradients)]
         parts = split(lower(joint.graph), positions[0], positions[1:])
         self._symbols = len(parts.symbols)
-        self._backward = [
+        backward = [
             _Backward(*link, *part, compile_lowered) for link, part in zip(links, zip(parts.backward, parts.saved))
         ]
         if parts.symbols:  # compiling may assume more about them, which the forward pass must check
-            for backward in self._backward:
-                backward.compile()
+            for segment in backward:
+                segment.compile()
+        self._steps = _in_order([*backward, *map(_Viewing, joint.views)])
         self._forward = compile_lowered(parts.forward)
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
@@ -58,13 +60,27 @@ class Differentiable:
             tensors[place] = result
         call.begin(outputs[len(outputs) - self._symbols :])
         with torch.enable_grad():
-            for backward in reversed(self._backward):
-                backward.attach(call, tensors, outputs)
-        for place, base, is_tracked in self._views:
-            with torch.set_grad_enabled(is_tracked):
-                view = tensors[place]
-                tensors[place] = tensors[base].as_strided(view.shape, view.stride(), view.storage_offset())
+            for step in self._steps:
+                step.attach(call, tensors, outputs)
         return tuple(tensors[self._visible])
+
+
+def _in_order(steps: list[_Backward | _Viewing]) -> list[_Backward | _Viewing]:
+    maker = {place: step for step in steps for place in step.results}
+    needs = {step: [maker[place] for place in step.sources if place in maker] for step in steps}
+    return list(graphlib.TopologicalSorter(needs).static_order())
+
+
+class _Viewing:
+    def __init__(self, view: View) -> None:
+        self.results, self.sources, self._is_tracked = [view.place], [view.parent], view.is_tracked
+
+    def attach(self, call: _Call, tensors: list[Any], outputs: Sequence[Any]) -> None:
+        view, parent = tensors[self.results[0]], tensors[self.sources[0]]
+        with torch.set_grad_enabled(self._is_tracked):
+            is_reshaped = view.numel() == parent.numel() and view.is_contiguous() and parent.is_contiguous()
+            layout = view.shape, view.stride(), view.storage_offset()
+            tensors[self.results[0]] = parent.view(view.shape) if is_reshaped else parent.as_strided(*layout)
 
 
 class _Backward:
@@ -77,6 +93,7 @@ class _Backward:
         self._compile = functools.partial(compile_lowered, graph)
         self._run: Runner | None = None
         self.exits = [exit for exit, place in enumerate(link.exits) if place is not None]
+        self.results, self.sources = link.results, [place for place in link.exits if place is not None]
         writer = FunctionWriter("layouts", FUNCTIONS)
         types = [value.type for value in graph.inputs[len(saved) :]]
         layouts = (f"({t.shape}, {t.strides}, {writer.constant(t.dtype)})" for t in types)
@@ -88,10 +105,9 @@ class _Backward:
         return self._run
 
     def attach(self, call: _Call, tensors: list[Any], outputs: Sequence[Any]) -> None:
-        link = self.link
-        sources = [tensors[place] for place in link.exits if place is not None] or [torch.empty(0, requires_grad=True)]
-        state = self, call, [outputs[place] for place in self._saved], [tensors[place] for place in link.results]
-        for place, result in zip(link.results, CompiledFunction.apply(state, *sources)):  # type: ignore[no-untyped-call]
+        sources = [tensors[place] for place in self.sources] or [torch.empty(0, requires_grad=True)]
+        state = self, call, [outputs[place] for place in self._saved], [tensors[place] for place in self.results]
+        for place, result in zip(self.results, CompiledFunction.apply(state, *sources)):  # type: ignore[no-untyped-call]
             tensors[place] = result
 
     def natively(self, saved: Sequence[Any], grads: Sequence[Any], symbols: Sequence[Any]) -> list[Any]:
@@ -147,8 +163,8 @@ def _is_plain(grad: torch.Tensor | None) -> bool:
 class _Replay:
     """The forward pass on PyTorch's autograd, for gradients that must be differentiable themselves."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self.inputs = graph, len(graph.inputs)
+    def __init__(self, graph: Graph, views: int) -> None:
+        self._graph, self.inputs, self.roots = graph, len(graph.inputs), len(graph.outputs) - views
         self.written = [graph.inputs.index(value) for value in written_inputs(graph)]
         self.draws = draws_in(graph)
 
@@ -200,5 +216,5 @@ class _Call:
                 self._results = replay.run(*args)
         finally:
             present.restore()
-        inputs = {getattr(arg, "grad_fn", None) for arg in args}
-        return segments([result.grad_fn for result in self._results], inputs.__contains__)
+        given = {edge_of(tensor) for tensor in (*args[: replay.inputs], *self._results[replay.roots :])}
+        return segments([result.grad_fn for result in self._results[: replay.roots]], given)

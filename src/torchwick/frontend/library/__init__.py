@@ -4,8 +4,28 @@ Each is pure (run now, on safe arguments), a query (run now, and again by the gu
 or modelled. Any other native function is unknown, and ends the capture.
 """
 
-from torchwick.frontend.library import class_statements, deferred, objects, operators, python, pytorch
+from torchwick.frontend.library import (
+    autograd,
+    class_statements,
+    deferred,
+    objects,
+    operators,
+    optimizers,
+    python,
+    pytorch,
+)
 from torchwick.frontend.library.methods import call_native
 from torchwick.frontend.library.registry import HANDLERS
 
-__all__ = ["HANDLERS", "call_native", "class_statements", "deferred", "objects", "operators", "python", "pytorch"]
+__all__ = [
+    "HANDLERS",
+    "autograd",
+    "call_native",
+    "class_statements",
+    "deferred",
+    "objects",
+    "operators",
+    "optimizers",
+    "python",
+    "pytorch",
+]

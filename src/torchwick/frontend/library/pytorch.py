@@ -1,4 +1,4 @@
-"""The parts of PyTorch that are not operators: its modes and queries, modules, and custom autograd functions."""
+"""The parts of PyTorch that are not operators: its modes, its queries and its modules."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ import torch
 from torchwick import torch_private
 from torchwick.dispatch import hooks
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, numbers, protocols, tensors
+from torchwick.frontend import attributes, numbers, protocols, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.modes import AUTOCAST_FUNCTIONS
 from torchwick.frontend.plain import by_value
 from torchwick.frontend.values import MISSING, TailCall, natively
-from torchwick.ops import own
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -94,21 +93,6 @@ def resolve_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
 def has_fast_path(vm: Interpreter) -> Any:
     """A layer's fast path is one op that only PyTorch can run. The encoder's stays, as it also zeroes the padding."""
     return MISSING if vm.frame and vm.frame.code is torch.nn.TransformerEncoder.forward.__code__ else False
-
-
-_APPLY = vars(torch.autograd.Function)["apply"]  # native from PyTorch 2.14
-
-
-@handles(getattr(_APPLY, "__func__", _APPLY))
-def apply_function(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    if own.needs_autograd([arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]):
-        raise Unsupported(f"gradients are needed through `{cls.__name__}`, a custom autograd function")
-    return vm.call_body(bodies.forward_only, cls, args, kwargs)
-
-
-@handles(type(torch.autograd.Function).__init__)
-def define_function(vm: Interpreter, *args: Any) -> None:
-    """It only prepares for backward."""
 
 
 # Nearly half of a model's instructions are these two methods. The short cuts read and guard the same things.

@@ -259,6 +259,9 @@ class Emitter:
 
     def _load(self, read: Scalar, lanes: int) -> str:
         builder, element, along = self.builder, memory_type(read.dtype), self._vector_var(read.vars)
+        if along is not None and read.args[0] is TRUE and read.indices[0].is_uniform(along, lanes):
+            pointer = self.pointer(read.detail[0], read.indices[0], read.dtype)
+            return builder.splat(element, builder.emit(f"load {element}, ptr {pointer}, align 1"), lanes)
         if along is None:
             pointer = self.pointer(read.detail[0], read.indices[0], read.dtype)
             if read.args[0] is not TRUE:
@@ -270,6 +273,10 @@ class Emitter:
             return builder.emit(f"load {type}, ptr {place}, align 1")
         name, where, guard = _masked_access("load" if consecutive else "gather", element, lanes, place, mask)
         return builder.call(type, name, where, ("i32", 1), guard, (type, "zeroinitializer"))
+
+    def reload(self, place: Scalar) -> str:
+        """A load that stays in the innermost open loop, for memory that the loop writes to."""
+        return self._compute(place, self._lanes(place.vars))
 
     def store(self, place: Scalar, value: Scalar) -> None:
         """Stores from within the innermost open loop."""

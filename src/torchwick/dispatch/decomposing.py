@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Layer, Route
-from torchwick.dispatch.inference import covers
+from torchwick.dispatch.inference import covers, decomposition_of
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch
@@ -46,8 +46,8 @@ class Lowering(Decomposing):
         super().__init__(below, DECOMPOSITIONS)
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        if op in DECOMPOSITIONS and covers(op, args, kwargs):
-            return self._expand(DECOMPOSITIONS[op], args, kwargs)
+        if (decomposition := decomposition_of(op)) and covers(op, args, kwargs):
+            return self._expand(decomposition, args, kwargs)
         precondition = PRIMITIVES[op].precondition if op in PRIMITIVES else None
         if precondition and covers(op, args, kwargs):
             with self._dispatcher:

@@ -16,15 +16,16 @@ import numpy
 from torchwick.dispatch import schema
 from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.dispatch.inference import covers
+from torchwick.dispatch.inference import covers, decomposition_of
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.sizes import known_at_most, known_equal
-from torchwick.ir.symbolic import specialised
-from torchwick.ir.types import TensorType
+from torchwick.ir.symbolic import Symbolic, specialised
+from torchwick.ir.symint import for_torch
+from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.ops import own
 from torchwick.ops.movement import copied_as
-from torchwick.ops.table import PRIMITIVES, Kind, aten
+from torchwick.ops.table import PRIMITIVES, Kind, aten, none_negative
 
 
 @dataclass(eq=False)
@@ -55,8 +56,14 @@ class Functionalizing:
             op = schema.functional_twin(op)
             if op is None or not schema.behaviour(op).is_view or args[0].memory.belongs_to_caller:
                 raise Unsupported("a change of metadata has no functional form")
-        present = map_leaves(FakeTensor, self._present, (args, kwargs))
+        if op is aten.as_strided.default and (window := self._as_window(*args)):
+            op, args = own.window, window
         targets = schema.written_arguments(op, args, kwargs)
+        if targets and (decomposition := decomposition_of(op)) and covers(op, args, kwargs):
+            args, kwargs = map_leaves(Symbolic, for_torch, (args, kwargs))
+            with Dispatcher(Route(self), takes_every_op=True):  # its writes come back here, one by one
+                return decomposition(*args, **kwargs)
+        present = map_leaves(FakeTensor, self._present, (args, kwargs))
         if targets:
             return self._handle_write(op, args, kwargs, present, targets)
         result = self.below.handle(op, *present)
@@ -94,6 +101,18 @@ class Functionalizing:
                 original if self._alias(original).cell.counts_writes else self.below.handle(own.data, (original,), {})
             )
             self.below.handle(aten.copy_.default, (target, contents), {})
+
+    def _as_window(self, tensor: FakeTensor, shape: Shape, strides: Shape, offset: Size | None = None) -> Args | None:
+        """`as_strided` counts from the start of the storage, which is known only for memory that the graph made."""
+        cell = self._alias(tensor).cell
+        whole = cell.original.tensor_type
+        is_foreign = cell.original.memory.belongs_to_caller or cell.original.may_be_another or cell.is_shared
+        if is_foreign or cell.reinterpreted or whole.offset or not whole.is_dense or len(shape) != len(strides):
+            return None
+        offset = tensor.tensor_type.offset if offset is None else offset
+        if not none_negative(*shape, *strides, offset) or offset + whole.viewed(shape, strides).span > whole.span:
+            return None
+        return cell.original, shape, strides, offset
 
     def _share(self, tensors: list[FakeTensor]) -> None:
         for cell in (self._alias(tensor).cell for tensor in tensors):

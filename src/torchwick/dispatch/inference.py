@@ -19,7 +19,8 @@ from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import CPU, TensorType
 from torchwick.ops import own, strides
-from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, aten, require
+from torchwick.ops.foreach import per_tensor
+from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, aten, none_negative, require
 
 _MEMO_LIMIT = 20_000
 _DECLINED: Any = object()
@@ -46,7 +47,19 @@ def infer(call: Call, without_rule: Callable[[Call], Any]) -> Any:
     if isinstance(call.op, Region):
         return call.op.types(call.args)
     types = _covered_types(call)
-    return without_rule(call) if types is _DECLINED else types
+    if types is not _DECLINED:
+        return types
+    op, args, _ = call
+    if op is aten.as_strided.default and len(args[1]) == len(args[2]):
+        # It may reach past its operand, into storage that a stand-in would not have.
+        offset = args[0].offset if len(args) < 4 or args[3] is None else args[3]
+        if none_negative(*args[1], *args[2], offset):
+            return args[0].viewed(args[1], args[2], offset - args[0].offset)
+    return without_rule(call)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    return DECOMPOSITIONS.get(op) or per_tensor(op)
 
 
 def _memoised(compute: Callable[..., Any], call: Call, *options: Any) -> Any:
@@ -66,7 +79,7 @@ def _memoised(compute: Callable[..., Any], call: Call, *options: Any) -> Any:
 
 def _covered_types(call: Call) -> Any:
     op = call.op
-    is_known = op in PRIMITIVES or op in DECOMPOSITIONS or (not isinstance(op, own.OwnOp) and behaviour(op).writes)
+    is_known = op in PRIMITIVES or decomposition_of(op) or (not isinstance(op, own.OwnOp) and behaviour(op).writes)
     return _memoised(_try_table, call) if is_known else _DECLINED
 
 
@@ -88,8 +101,8 @@ def _types_from_table(call: Call) -> Any:
     require(behaviour(op).is_view or all(map(_has_native_elements, given)))
     if op in PRIMITIVES:
         types = PRIMITIVES[op].rule(call, *args, **kwargs)
-    elif op in DECOMPOSITIONS:
-        types = _types_from_decomposition(call)
+    elif decomposition := decomposition_of(op):
+        types = _types_from_decomposition(decomposition, call)
     else:
         twin = functional_twin(op)
         require(twin in PRIMITIVES or twin in DECOMPOSITIONS)
@@ -110,11 +123,11 @@ class _TableOnly:
         return args[0] if behaviour(op).writes else map_leaves(TensorType, FakeTensor.of_type, types)
 
 
-def _types_from_decomposition(call: Call) -> Any:
+def _types_from_decomposition(decomposition: Callable[..., Any], call: Call) -> Any:
     args, kwargs = map_leaves(TensorType, FakeTensor.of_type, map_leaves(Symbolic, for_torch, call[1:]))
     with Dispatcher(Route(_TableOnly()), takes_every_op=True):
         try:
-            return map_leaves(FakeTensor, type_of, DECOMPOSITIONS[call.op](*args, **kwargs))
+            return map_leaves(FakeTensor, type_of, decomposition(*args, **kwargs))
         except (RuntimeError, IndexError, ValueError) as error:  # a part was rejected, but eager must reject the whole
             raise Declined from error
 
@@ -129,9 +142,6 @@ def types_without_rule(call: Call, frugal: bool) -> Any:
         return TensorType.of(own.random_state.run())
     if op is own.expect:
         return None
-    if op is aten.as_strided.default and min((*args[1], *args[2], *filter(None, args[3:])), default=0) >= 0:
-        # It may reach past its operand, into storage that a stand-in would not have.
-        return args[0].viewed(args[1], args[2], args[3] - args[0].offset if args[3:] not in ((), (None,)) else 0)
     masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, args[1:]))
     if behaviour(op).reads_values and (op is not aten.index.Tensor or masks):
         raise NeedsData(op)

@@ -60,6 +60,28 @@ class FullLike(Full):
         return strides.like(x, _filled_dtype(value, dtype or x.dtype), memory_format)
 
 
+@primitive(aten.empty_strided.default, kind=Kind.GATHER)
+class EmptyStrided:
+    @staticmethod
+    def rule(
+        call: Call, size: Sequence[Size], steps: Sequence[Size], *, dtype: torch.dtype | None = None, **place: Any
+    ) -> TensorType:
+        require_plain(**place)
+        require(len(size) == len(steps) and none_negative(*size, *steps))
+        type = TensorType(dtype or torch.get_default_dtype(), tuple(size), tuple(steps))
+        require(type.is_dense)
+        return type
+
+    @staticmethod
+    def element(at: At, *layout: Any, **options: Any) -> Scalar:
+        return const(0, at.type.dtype)
+
+
+@composite(aten.new_empty_strided.default)
+def new_empty_strided(x: torch.Tensor, *layout: Sequence[Size], dtype: torch.dtype | None = None, **place: Any) -> Any:
+    return aten.empty_strided.default(*layout, dtype=dtype or x.dtype, **place)
+
+
 @primitive(aten.arange.start_step, kind=Kind.GATHER)
 class Arange:
     @staticmethod

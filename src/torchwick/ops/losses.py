@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from torchwick.ops import own
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import aten, composite, require
 
 NONE, MEAN, SUM = range(3)  # PyTorch's numbers for the reductions
 
 
-def _operands(
-    x: torch.Tensor, target: torch.Tensor, *weights: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+def operands(x: torch.Tensor, target: torch.Tensor, *weights: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     """Each loss has its own habits about strides and mixed dtypes, so only the plain case is covered."""
     given = [x, target, *(weight for weight in weights if weight is not None)]
     require(x.shape == target.shape and all(part.dtype == x.dtype and part.is_contiguous() for part in given))
@@ -24,32 +23,42 @@ def _reduced(losses: torch.Tensor, x: torch.Tensor, reduction: int) -> torch.Ten
     return (losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()).to(x.dtype)
 
 
-def _weighted(losses: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+def weighted(losses: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
     return losses if weight is None else losses * weight
 
 
 @composite(aten.mse_loss.default)
 def squared_error(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN) -> torch.Tensor:
-    return _reduced(torch.sub(*_operands(x, target)).square(), x, reduction)
+    return _reduced(torch.sub(*operands(x, target)).square(), x, reduction)
 
 
 @composite(aten.huber_loss.default)
 def huber(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN, delta: float = 1.0) -> torch.Tensor:
     require(delta > 0)
-    gap = torch.sub(*_operands(x, target)).abs()
+    gap = torch.sub(*operands(x, target)).abs()
     return _reduced(torch.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), x, reduction)
 
 
 @composite(aten.smooth_l1_loss.default)
 def smooth_l1(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN, beta: float = 1.0) -> torch.Tensor:
     require(beta >= 0)
-    gap = torch.sub(*_operands(x, target)).abs()
+    gap = torch.sub(*operands(x, target)).abs()
     return _reduced(torch.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), x, reduction)
 
 
 @composite(aten.soft_margin_loss.default)
 def soft_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN) -> torch.Tensor:
-    return _reduced(torch.mul(*_operands(x, target)).neg().exp().log1p(), x, reduction)
+    return _reduced(torch.mul(*operands(x, target)).neg().exp().log1p(), x, reduction)
+
+
+@composite(aten.binary_cross_entropy.default)
+def cross_entropy(
+    x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = MEAN
+) -> torch.Tensor:
+    chances, labels = operands(x, target, weight)
+    own.check(((chances >= 0) & (chances <= 1) & (labels >= 0) & (labels <= 1)).all())
+    losses = (labels - 1) * (-chances).log1p().clamp(min=-100) - labels * chances.log().clamp(min=-100)
+    return _reduced(weighted(losses, weight), x, reduction)
 
 
 @composite(aten.binary_cross_entropy_with_logits.default)
@@ -60,10 +69,19 @@ def logistic(
     positive_weight: torch.Tensor | None = None,
     reduction: int = MEAN,
 ) -> torch.Tensor:
-    logits, labels = _operands(x, target, weight, positive_weight)
+    logits, labels = operands(x, target, weight, positive_weight)
     likelihood = torch.nn.functional.logsigmoid(logits)
     likelihood = likelihood if positive_weight is None else likelihood * ((positive_weight - 1) * labels + 1)
-    return _reduced(_weighted((1 - labels) * logits - likelihood, weight), x, reduction)
+    return _reduced(weighted((1 - labels) * logits - likelihood, weight), x, reduction)
+
+
+def class_dim(x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None) -> int:
+    """The dimension of the scores that a target picks from."""
+    classes = min(x.ndim - 1, 1)
+    require(x.ndim in (1, 2, 4) and target.dtype == torch.int64)
+    require(target.shape == x.shape[:classes] + x.shape[classes + 1 :])
+    require(weight is None or (weight.shape == (x.shape[classes],) and weight.dtype == x.dtype))
+    return classes
 
 
 @composite(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
@@ -71,13 +89,7 @@ def negative_likelihood(
     x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int, ignored: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Also gives the total weight of the targets, which eager leaves at zero when it reduces nothing."""
-    classes = min(x.ndim - 1, 1)
-    require(
-        x.ndim in (1, 2, 4)
-        and target.dtype == torch.int64
-        and target.shape == x.shape[:classes] + x.shape[classes + 1 :]
-    )
-    require(weight is None or (weight.shape == (x.shape[classes],) and weight.dtype == x.dtype))
+    classes = class_dim(x, target, weight)
     counts = (target != ignored).contiguous()
     chosen = torch.where(counts, target, 0)
     scores = widened(x).gather(classes, chosen.unsqueeze(classes)).squeeze(classes)

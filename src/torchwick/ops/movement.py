@@ -69,6 +69,11 @@ def shaped_like(model: torch.Tensor, values: torch.Tensor, format: torch.memory_
     return result
 
 
+def contiguous_as(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of `values` in the dtype of `model`."""
+    return values.to(model.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
 def copied_as(x: torch.Tensor, type: TensorType) -> Any:
     """A copy of `x`, broadcast to a dense type's shape, in its dtype and order. Gradients flow through it."""
     order = list(range(type.ndim)) if type.is_contiguous else type.order

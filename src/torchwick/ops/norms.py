@@ -10,14 +10,12 @@ import torch
 
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size
+from torchwick.ops import own
+from torchwick.ops.movement import contiguous_as
 from torchwick.ops.reductions import moments, widened
 from torchwick.ops.table import aten, composite, require
 
 Tensors = tuple[torch.Tensor, ...]
-
-
-def _contiguous_as(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    return result.to(x.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _below_peak(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,7 +28,7 @@ def _below_peak(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
 def softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     require(not half_to_float)
     weights = _below_peak(x, dim)[0].exp()
-    return _contiguous_as(x, weights * weights.sum(dim, True).reciprocal())
+    return contiguous_as(x, weights * weights.sum(dim, True).reciprocal())
 
 
 @composite(aten._safe_softmax.default)
@@ -39,21 +37,21 @@ def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) ->
     x = x.to(dtype or x.dtype)
     shifted, peak = _below_peak(x, dim)
     weights = shifted.exp()
-    return _contiguous_as(x, torch.where(peak == -math.inf, 0, weights * weights.sum(dim, True).reciprocal()))
+    return contiguous_as(x, torch.where(peak == -math.inf, 0, weights * weights.sum(dim, True).reciprocal()))
 
 
 @composite(aten._log_softmax.default)
 def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     require(not half_to_float)
     shifted = _below_peak(x, dim)[0]
-    return _contiguous_as(x, shifted - shifted.exp().sum(dim, True).log())
+    return contiguous_as(x, shifted - shifted.exp().sum(dim, True).log())
 
 
-def _require_parameters(x: torch.Tensor, shape: Sequence[Size], *parameters: torch.Tensor | None) -> None:
+def require_parameters(x: torch.Tensor, shape: Sequence[Size], *parameters: torch.Tensor | None) -> None:
     require(all(p is None or (p.shape == tuple(shape) and p.dtype == x.dtype) for p in parameters))
 
 
-def _affine(x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, shape: Any) -> torch.Tensor:
+def affine(x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, shape: Any) -> torch.Tensor:
     x = x if weight is None else x * weight.view(shape)
     return x if bias is None else x + bias.view(shape)
 
@@ -63,12 +61,12 @@ def layer_norm(
     x: torch.Tensor, shape: Sequence[Size], weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> Tensors:
     require(shape and x.numel() and x.shape[-len(shape) :] == tuple(shape))
-    _require_parameters(x, shape, weight, bias)
+    require_parameters(x, shape, weight, bias)
     wide = widened(x)
     variance, centre = moments(wide, list(range(-len(shape), 0)))
     scale = (variance + eps).rsqrt()
     return (
-        _contiguous_as(x, _affine((wide - centre) * scale, weight, bias, shape)),
+        contiguous_as(x, affine((wide - centre) * scale, weight, bias, shape)),
         centre.to(x.dtype),
         scale.to(x.dtype),
     )
@@ -86,12 +84,34 @@ def group_norm(
     eps: float,
 ) -> Tensors:
     require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
-    _require_parameters(x, [channels], weight, bias)
+    require_parameters(x, [channels], weight, bias)
     grouped = widened(x).view(batch, groups, -1, pixels)
     variance, centre = moments(grouped, [2, 3])
     scale = (variance + eps).rsqrt()
-    result = _affine((grouped - centre) * scale, weight, bias, (groups, -1, 1))
-    return _contiguous_as(x, result).view(x.shape), *(part.view(batch, groups).to(x.dtype) for part in (centre, scale))
+    result = affine((grouped - centre) * scale, weight, bias, (groups, -1, 1))
+    return contiguous_as(x, result).view(x.shape), *(part.view(batch, groups).to(x.dtype) for part in (centre, scale))
+
+
+def across_channels(x: torch.Tensor) -> list[int]:
+    """The dimensions that a batch's statistics are taken over."""
+    return [0, *range(2, x.ndim)]
+
+
+def per_channel(x: torch.Tensor) -> tuple[int, ...]:
+    return (-1, *[1] * (x.ndim - 2))
+
+
+def in_batch_format(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    type = type_of(x)
+    last = not type.is_contiguous and (type.looks_channels_last or type.is_dense_channels_last)
+    format = (torch.channels_last if x.ndim == 4 else torch.channels_last_3d) if last else torch.contiguous_format
+    return result.to(x.dtype, memory_format=format, copy=True)
+
+
+def _move_towards(running: torch.Tensor | None, seen: torch.Tensor, momentum: float) -> None:
+    """As in eager, autograd's version counter does not see this write."""
+    if running is not None:
+        own.data(running).copy_(seen.detach() * momentum + widened(running) * (1 - momentum))
 
 
 @composite(aten.native_batch_norm.default)
@@ -105,19 +125,19 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensors:
-    require(not training and x.ndim >= 2 and x.numel() and running_mean is not None and running_variance is not None)
-    assert running_mean is not None and running_variance is not None
-    _require_parameters(x, [x.shape[1]], weight, bias, running_mean, running_variance)
-    scale = _affine((widened(running_variance) + eps).rsqrt(), weight, None, -1)
-    shift = _affine(-running_mean * scale, None, bias, -1)
-    result = _affine(widened(x), scale, shift, (-1, *[1] * (x.ndim - 2)))
-    type = type_of(x)
-    last = not type.is_contiguous and (type.looks_channels_last or type.is_dense_channels_last)
-    format = (torch.channels_last if x.ndim == 4 else torch.channels_last_3d) if last else torch.contiguous_format
-    return result.to(x.dtype, memory_format=format, copy=True), x.new_empty(0), x.new_empty(0)
-
-
-@composite(aten._softmax_backward_data.default)
-def softmax_backward(grad: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
-    require(grad.shape == result.shape and grad.dtype == result.dtype == dtype)
-    return _contiguous_as(result, (grad - (widened(grad) * result).sum(dim, True)) * result)
+    require(x.ndim >= 2 and x.numel() and (running_mean is None) == (running_variance is None))
+    require_parameters(x, [x.shape[1]], weight, bias, running_mean, running_variance)
+    if training:
+        count = math.prod(x.shape[dim] for dim in across_channels(x))
+        require(count > 1 and eps > 0)
+        variance, centre = (part.view(-1) for part in moments(widened(x), across_channels(x)))
+        _move_towards(running_mean, centre, momentum)
+        _move_towards(running_variance, variance * count / (count - 1), momentum)
+    else:
+        require(running_mean is not None)
+        assert running_mean is not None and running_variance is not None
+        variance, centre = widened(running_variance), running_mean
+    scale = (variance + eps).rsqrt()
+    gain = affine(scale, weight, None, -1)
+    result = in_batch_format(x, affine(widened(x), gain, affine(-centre * gain, None, bias, -1), per_channel(x)))
+    return result, *(part.to(x.dtype) if training else x.new_empty(0) for part in (centre, scale))

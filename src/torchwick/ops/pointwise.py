@@ -42,6 +42,7 @@ def pointwise(
     compares: bool = False,
     dtypes: Collection[torch.dtype] = DTYPES,
     unrounded_numbers: bool = False,
+    follows_last: bool = False,
     precondition: Callable[..., torch.Tensor | None] | None = None,
 ) -> Callable[[Definition], Definition]:
     """Registers a formula. Its tensors and its required numbers arrive as scalars of the promoted dtype.
@@ -49,6 +50,7 @@ def pointwise(
     dtypes             the promoted dtypes that the formula is right for
     compares           promotion goes by the operands, not the result
     unrounded_numbers  a Python number keeps float32 precision beside a 16-bit tensor
+    follows_last       the last tensor, not the first, has most say in the result's strides
     """
 
     def register(formula: Definition) -> Definition:
@@ -69,7 +71,7 @@ def pointwise(
                 require(args[1] != 0)  # a divisor, of which the probe tried only the example
             numbers = [_NUMBER for arg in args[:required] if not isinstance(arg, TensorType)]
             tensors = [converted(arg, common) for arg in args if isinstance(arg, TensorType)]
-            return strides.elementwise(dtype, tensors + numbers)
+            return strides.elementwise(dtype, (tensors[::-1] if follows_last else tensors) + numbers)
 
         def element(at: At, *args: Any, **kwargs: Any) -> Scalar:
             common = common_dtype(at.type.dtype, tuple(arg.type if isinstance(arg, Operand) else arg for arg in args))

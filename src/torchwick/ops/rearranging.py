@@ -48,11 +48,13 @@ def _scattering(op: Any, view: Callable[..., torch.Tensor]) -> None:
             and region.shape == source.shape
             and x.dtype == source.dtype
         )
+        require(not type_of(region).may_overlap)
         return own.overwrite(x, source, region.stride(), region.storage_offset() - x.storage_offset())
 
 
 _scattering(aten.select_scatter.default, aten.select.int)
 _scattering(aten.slice_scatter.default, aten.slice.Tensor)
+_scattering(aten.as_strided_scatter.default, aten.as_strided.default)
 _scattering(aten.diagonal_scatter.default, aten.diagonal.default)
 
 

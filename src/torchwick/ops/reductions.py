@@ -117,7 +117,7 @@ def moments(x: torch.Tensor, dims: Dims, correction: Number = 0) -> tuple[torch.
     """The variance and the mean, with the reduced dimensions kept. Two passes, since one would cancel badly."""
     require(_count(x, dims) > max(correction, 0))
     centre = mean(x, dims, True)
-    deviation = x - centre
+    deviation = centre - x  # were it the norms' own `x - centre`, it would need a buffer whenever this result has one
     return (deviation * deviation).sum(dims, True) / (_count(x, dims) - correction), centre
 
 

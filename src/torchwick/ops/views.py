@@ -151,7 +151,7 @@ def _from_start(position: Size, size: Size) -> Size:
     return position + size if position < 0 else position
 
 
-def _slice_end(position: Size | None, size: Size, default: Size) -> Size:
+def slice_end(position: Size | None, size: Size, default: Size) -> Size:
     if position is None:
         return default
     if isinstance(position, int) and abs(position) >= _HUGE:  # how PyTorch spells an open end
@@ -167,7 +167,7 @@ def take_slice(
     require(x.ndim and step > 0)
     size, stride = x.shape[dim], x.strides[dim]
     require(example_of(stride * step) < _HUGE)
-    start, stop = _slice_end(start, size, 0), _slice_end(stop, size, size)
+    start, stop = slice_end(start, size, 0), slice_end(stop, size, size)
     length = (max(stop - start, 0) + step - 1) // step
     return x.viewed(replaced(x.shape, dim, length), replaced(x.strides, dim, stride * step), start * stride)
 

@@ -1,0 +1,134 @@
+"""The gradients of softmax and the norms.
+
+A value that two kernels read gets a buffer. So where one kernel needs `x - mean`, the other is written with `mean - x`,
+and each subtracts for itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torchwick.ir.types import Size
+from torchwick.ops.movement import contiguous_as
+from torchwick.ops.norms import across_channels, affine, in_batch_format, per_channel, require_parameters
+from torchwick.ops.reductions import widened
+from torchwick.ops.table import aten, composite, require
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+def _require_alike(grad: torch.Tensor, x: torch.Tensor) -> None:
+    require(grad.shape == x.shape and grad.dtype == x.dtype)
+
+
+@composite(aten._softmax_backward_data.default)
+def softmax_backward(grad: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    _require_alike(grad, result)
+    require(result.dtype == dtype)
+    return contiguous_as(result, (grad - (widened(grad) * result).sum(dim, True)) * result)
+
+
+@composite(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: torch.Tensor, result: torch.Tensor, dim: int, dtype: torch.dtype) -> torch.Tensor:
+    _require_alike(grad, result)
+    require(result.dtype == dtype)
+    return contiguous_as(result, grad - widened(result).exp() * widened(grad).sum(dim, True))
+
+
+def _through_standardising(
+    grad: torch.Tensor, x: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor, dims: list[int]
+) -> torch.Tensor:
+    """Shifting or stretching `x` changes nothing, so the gradient loses its parts along those two directions."""
+    standard = (x - centre) * scale
+    return (grad - grad.mean(dims, True) - standard * (grad * standard).mean(dims, True)) * scale
+
+
+def _summed(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    return x.sum(dims) if dims else x
+
+
+@composite(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    shape: Sequence[Size],
+    centre: torch.Tensor,
+    scale: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    wanted: Sequence[bool],
+) -> Gradients:
+    require(shape and x.numel() and x.shape[-len(shape) :] == tuple(shape))
+    require((weight is not None or not wanted[1]) and (bias is not None or not wanted[2]))
+    _require_alike(grad, x)
+    require_parameters(x, shape, weight, bias)
+    rows = (*x.shape[: -len(shape)], *[1] * len(shape))
+    require_parameters(x, rows, centre, scale)
+    outer, inner = list(range(x.ndim - len(shape))), list(range(-len(shape), 0))
+    grad, wide, centre, scale = widened(grad), widened(x), centre.view(rows), scale.view(rows)
+    of_x = _through_standardising(affine(grad, weight, None, shape), wide, centre, scale, inner) if wanted[0] else None
+    of_weight = -_summed((centre - wide) * scale * grad, outer) if wanted[1] else None
+    of_bias = _summed(grad, outer) if wanted[2] else None
+    return tuple(None if part is None else contiguous_as(x, part) for part in (of_x, of_weight, of_bias))
+
+
+@composite(aten.native_group_norm_backward.default)
+def group_norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    centre: torch.Tensor,
+    scale: torch.Tensor,
+    weight: torch.Tensor | None,
+    batch: Size,
+    channels: Size,
+    pixels: Size,
+    groups: int,
+    wanted: Sequence[bool],
+) -> Gradients:
+    require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
+    require(grad.is_contiguous() and (weight is not None or not any(wanted[1:])))
+    _require_alike(grad, x)
+    require_parameters(x, [channels], weight)
+    require_parameters(x, [batch, groups], centre, scale)
+    grad, wide = (widened(part).view(batch, groups, -1, pixels) for part in (grad, x))
+    centre, scale = centre[:, :, None, None], scale[:, :, None, None]
+    weighted = affine(grad, weight, None, (groups, -1, 1))
+    return (
+        contiguous_as(x, _through_standardising(weighted, wide, centre, scale, [2, 3])).view(x.shape)
+        if wanted[0]
+        else None,
+        (-((centre - wide) * scale * grad).sum([0, 3])).view(channels).to(x.dtype) if wanted[1] else None,
+        grad.sum([0, 3]).view(channels).to(x.dtype) if wanted[2] else None,
+    )
+
+
+@composite(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    running_mean: torch.Tensor | None,
+    running_variance: torch.Tensor | None,
+    batch_mean: torch.Tensor | None,
+    batch_scale: torch.Tensor | None,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """The two sums that are the parameters' gradients are also all that the input's gradient needs."""
+    centre, spread = (batch_mean, batch_scale) if training else (running_mean, running_variance)
+    require(x.ndim >= 2 and x.numel() and centre is not None and spread is not None)
+    assert centre is not None and spread is not None
+    _require_alike(grad, x)
+    require_parameters(x, [x.shape[1]], weight, centre, spread)
+    dims, shape, grad, wide = across_channels(x), per_channel(x), widened(grad), widened(x)
+    centre, scale = centre.view(shape), widened(spread) if training else (widened(spread) + eps).rsqrt()
+    of_bias, of_weight = grad.sum(dims), ((centre - wide) * grad).sum(dims) * -scale
+    if training:
+        count = math.prod(x.shape[dim] for dim in dims)
+        grad = grad - (of_bias / count).view(shape) - (wide - centre) * (of_weight * scale / count).view(shape)
+    of_x = in_batch_format(x, grad * affine(scale, weight, None, -1).view(shape))
+    return tuple(part.to(x.dtype) if flag else None for part, flag in zip((of_x, of_weight, of_bias), wanted))

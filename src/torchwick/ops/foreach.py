@@ -1,0 +1,52 @@
+"""The `_foreach_*` ops, each of which is an ordinary op applied to every tensor of its lists in turn."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchwick.ops.table import aten, require
+
+_PREFIX = "aten::_foreach_"
+
+# Those whose ordinary op has another name, or takes its last argument by keyword.
+_IRREGULAR: dict[str, Callable[..., Any]] = {
+    "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
+    "powsum": lambda x, order=2, dtype=None: aten.linalg__powsum.default(x, order, dtype=dtype),
+    "maximum": torch.clamp_min,
+    "maximum_": torch.Tensor.clamp_min_,
+    "minimum": torch.clamp_max,
+    "minimum_": torch.Tensor.clamp_max_,
+    "addcmul": lambda x, a, b, value=1: x.addcmul(a, b, value=value),
+    "addcmul_": lambda x, a, b, value=1: x.addcmul_(a, b, value=value),
+    "addcdiv": lambda x, a, b, value=1: x.addcdiv(a, b, value=value),
+    "addcdiv_": lambda x, a, b, value=1: x.addcdiv_(a, b, value=value),
+}
+
+
+def per_tensor(op: Any) -> Callable[..., Any] | None:
+    """The decomposition of a `_foreach_*` op. They are too many to look up when the table is filled."""
+    return _per_tensor(op) if getattr(op, "namespace", None) == "aten" else None
+
+
+@functools.cache
+def _per_tensor(op: Any) -> Callable[..., Any] | None:
+    if not op.name().startswith(_PREFIX) or op.name().endswith("out"):
+        return None
+    name = op.name().removeprefix(_PREFIX).partition(".")[0]
+    in_place = name.endswith("_")
+    ordinary = _IRREGULAR.get(name) or getattr(torch.Tensor if in_place else torch, name, None) or getattr(aten, name)
+
+    def decomposition(*args: Any, **kwargs: Any) -> list[torch.Tensor] | None:
+        lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+        # A lone tensor is one number for all. With dimensions, it is a table of numbers for Python to read.
+        require(len(lengths) == 1 and 0 not in lengths)
+        require(not any(isinstance(arg, torch.Tensor) and (arg.ndim or len(args) > 2) for arg in args))
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * max(lengths) for arg in args]
+        results = [ordinary(*row, **kwargs) for row in zip(*columns)]
+        return None if in_place else results
+
+    return decomposition

@@ -1,13 +1,17 @@
 """Each check takes an OpInfo entry and gives one verdict for all its samples. A wrong result is an exception."""
 
+import dataclasses
 import functools
+import itertools
 
 import torch
 from samples import samples
+from torch.utils import _pytree as pytree
 
 import torchwick
 
 OTHER_DTYPES = (torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool)
+NO_GRADIENT = "not differentiable"
 
 
 def with_eager_results(found):
@@ -64,6 +68,46 @@ def compiled_once(op, limit):
     return "not captured whole" if stats.eager_calls or stats.breaks else "captured"
 
 
+def with_gradients(function):
+    """Also gives which results track gradients, and the inputs' gradients for seeded cotangents."""
+
+    def differentiated(*tensors):
+        results = function(*tensors)
+        leaves = pytree.tree_leaves(results)
+        tracked = [isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves]
+        outputs, inputs = list(itertools.compress(leaves, tracked)), [x for x in tensors if x.requires_grad]
+        if not outputs or not inputs:
+            return results, tracked
+        seeded = torch.Generator().manual_seed(0)
+        cotangents = [torch.randn(output.shape, generator=seeded).to(output.dtype) for output in outputs]
+        return results, tracked, torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+
+    return differentiated
+
+
+def differentiate_all(found):
+    stats = []
+    for forward in found:
+        for sample, want in with_eager_results(
+            [dataclasses.replace(forward, function=with_gradients(forward.function))]
+        ):
+            compiled = torchwick.compile(forward.function)
+            assert_matches(sample, sample.run(with_gradients(compiled)), want)
+            stats.append(torchwick.stats(compiled))
+    if any(each.eager_calls or each.breaks for each in stats):
+        return "not captured whole"
+    return "on PyTorch's kernels" if any(each.fallbacks for each in stats) else "native" if stats else NO_GRADIENT
+
+
+def gradients(op, limit):
+    if not op.supports_autograd or torch.float32 not in op.supported_backward_dtypes("cpu"):
+        return NO_GRADIENT
+    verdict = differentiate_all(samples(op, torch.float32, limit, requires_grad=True))
+    if verdict == "native":
+        differentiate_all(samples(op, torch.float32, limit, contiguous=False, requires_grad=True))
+    return verdict
+
+
 def clear_errors_allowed(check):
     def checked(op, limit):
         try:
@@ -96,6 +140,7 @@ def graph_in(mode):
 CHECKS = {
     "compile": compiled,
     "compile-varying": compiled_once,
+    "gradients": gradients,
     "FakeMode": clear_errors_allowed(faked),
     "make_graph": clear_errors_allowed(graph_in("real")),
     "make_graph-fake": clear_errors_allowed(graph_in("fake")),

@@ -40,7 +40,8 @@ class Sample:
 
     def fresh_tensors(self):
         """Copies with the same strides and offsets, since an op may write to its arguments."""
-        return [_copy(tensor) for tensor in self.tensors]
+        with torch.no_grad():
+            return [_copy(tensor).requires_grad_(tensor.requires_grad) for tensor in self.tensors]
 
     def run(self, function):
         tensors = self.fresh_tensors()
@@ -92,26 +93,27 @@ def _assert_close(got, want):
     if not (want.is_floating_point() or want.is_complex()) or not want.numel():
         assert torch.equal(got, want), f"{got}, not {want}"
         return
-    rounding = torch.finfo(want.dtype).eps * float(want.abs().nan_to_num(0, 0, 0).max())
+    rounding = torch.finfo(want.dtype).eps * float(want.detach().abs().nan_to_num(0, 0, 0).max())
     relative = RELATIVE_TOLERANCE.get(want.dtype, 1.3e-6)
     torch.testing.assert_close(got, want, rtol=relative, atol=min(relative * 10, 1e-5) + rounding, equal_nan=True)
 
 
-def samples(op, dtype, limit, contiguous=True):
+def samples(op, dtype, limit, contiguous=True, requires_grad=False):
     """At most `limit` of an entry's samples, the same on every run."""
     torch.manual_seed(0)
-    found = list(op.sample_inputs("cpu", dtype))
+    found = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
     if limit and len(found) > limit:
         found = random.Random(op.full_name).sample(found, limit)
-    return [_as_sample(op, (given.input, *given.args), given.kwargs, contiguous) for given in found]
+    return [_as_sample(op, (given.input, *given.args), given.kwargs, contiguous, requires_grad) for given in found]
 
 
-def _as_sample(op, args, kwargs, contiguous):
+def _as_sample(op, args, kwargs, contiguous, requires_grad):
     places = []
 
     def hollow(value):
         if isinstance(value, torch.Tensor):
-            places.append(value.detach() if contiguous or value.layout != torch.strided else noncontiguous_like(value))
+            laid_out = value if contiguous or value.layout != torch.strided else noncontiguous_like(value)
+            places.append(laid_out.detach().requires_grad_(requires_grad and value.requires_grad))
             return _Place(len(places) - 1)
         return _map(hollow, value)
 

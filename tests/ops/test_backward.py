@@ -91,6 +91,33 @@ def test_norms(case, layout):
     check_gradients(*case, layout)
 
 
+@cases("case", {name: NORMS[name] for name in ("layer", "group", "batch", "batch in eval mode")})
+def test_norms_take_float32_parameters_beside_a_16_bit_input(case):
+    torch.manual_seed(0)
+    cotangent, x, *parameters = example(*case)
+    args = cotangent.bfloat16(), x.detach().bfloat16().requires_grad_(), *parameters
+    graph = torchwick.make_graph(gradients_of(case[0]))(*args)
+    check_native(graph, *(arg.detach() for arg in args))
+
+
+RESAMPLINGS = {
+    "overlapping windows": lambda x: x.unfold(2, 3, 2),
+    "windows with gaps": lambda x: x.unfold(1, 2, 3),
+    "reflected": lambda x: F.pad(x, (3, 1, 0, 2), "reflect"),
+    "reflected rows": lambda x: F.pad(x[0], (2, 3), "reflect"),
+    "replicated": lambda x: F.pad(x, (3, -1, 6, 2), "replicate"),
+    "replicated volume": lambda x: F.pad(x, (1, 1, 0, 2, 2, 0), "replicate"),
+    "doubled": lambda x: F.interpolate(x, scale_factor=2),
+    "stretched and shrunk": lambda x: F.interpolate(x, (17, 3)),
+}
+
+
+@cases("layout", {"contiguous": lambda x: x, "channels last": channels_last, "reversed": reversed_layout})
+@cases("function", RESAMPLINGS)
+def test_resampling(function, layout):
+    check_gradients(function, [IMAGE], layout)
+
+
 def labels(x):
     return torch.arange(x[:, 0].numel()).view(x[:, 0].shape) % x.shape[1]
 

@@ -11,10 +11,13 @@ from torchwick.ops.table import aten, composite, require
 NONE, MEAN, SUM = range(3)  # PyTorch's numbers for the reductions
 
 
-def operands(x: torch.Tensor, target: torch.Tensor, *weights: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each loss has its own habits about strides and mixed dtypes, so only the plain case is covered."""
+def operands(
+    x: torch.Tensor, target: torch.Tensor, *weights: torch.Tensor | None, strides_show: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each loss has its own habits about mixed dtypes, and about strides wherever they show in its result."""
     given = [x, target, *(weight for weight in weights if weight is not None)]
-    require(x.shape == target.shape and all(part.dtype == x.dtype and part.is_contiguous() for part in given))
+    require(x.shape == target.shape and all(part.dtype == x.dtype for part in given))
+    require(not strides_show or all(part.is_contiguous() for part in given))
     return widened(x), widened(target)
 
 
@@ -29,33 +32,33 @@ def weighted(losses: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
 
 @composite(aten.mse_loss.default)
 def squared_error(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN) -> torch.Tensor:
-    return _reduced(torch.sub(*operands(x, target)).square(), x, reduction)
+    return _reduced(torch.sub(*operands(x, target, strides_show=reduction == NONE)).square(), x, reduction)
 
 
 @composite(aten.huber_loss.default)
 def huber(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN, delta: float = 1.0) -> torch.Tensor:
     require(delta > 0)
-    gap = torch.sub(*operands(x, target)).abs()
+    gap = torch.sub(*operands(x, target, strides_show=reduction == NONE)).abs()
     return _reduced(torch.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), x, reduction)
 
 
 @composite(aten.smooth_l1_loss.default)
 def smooth_l1(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN, beta: float = 1.0) -> torch.Tensor:
     require(beta >= 0)
-    gap = torch.sub(*operands(x, target)).abs()
+    gap = torch.sub(*operands(x, target, strides_show=reduction == NONE)).abs()
     return _reduced(torch.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), x, reduction)
 
 
 @composite(aten.soft_margin_loss.default)
 def soft_margin(x: torch.Tensor, target: torch.Tensor, reduction: int = MEAN) -> torch.Tensor:
-    return _reduced(torch.mul(*operands(x, target)).neg().exp().log1p(), x, reduction)
+    return _reduced(torch.mul(*operands(x, target, strides_show=reduction == NONE)).neg().exp().log1p(), x, reduction)
 
 
 @composite(aten.binary_cross_entropy.default)
 def cross_entropy(
     x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = MEAN
 ) -> torch.Tensor:
-    chances, labels = operands(x, target, weight)
+    chances, labels = operands(x, target, weight, strides_show=reduction == NONE)
     own.check(((chances >= 0) & (chances <= 1) & (labels >= 0) & (labels <= 1)).all())
     losses = (labels - 1) * (-chances).log1p().clamp(min=-100) - labels * chances.log().clamp(min=-100)
     return _reduced(weighted(losses, weight), x, reduction)
@@ -69,7 +72,7 @@ def logistic(
     positive_weight: torch.Tensor | None = None,
     reduction: int = MEAN,
 ) -> torch.Tensor:
-    logits, labels = operands(x, target, weight, positive_weight)
+    logits, labels = operands(x, target, weight, positive_weight, strides_show=reduction == NONE)
     likelihood = torch.nn.functional.logsigmoid(logits)
     likelihood = likelihood if positive_weight is None else likelihood * ((positive_weight - 1) * labels + 1)
     return _reduced(weighted((1 - labels) * logits - likelihood, weight), x, reduction)

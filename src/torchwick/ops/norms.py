@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchwick.ir.scalar import working_dtype
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size
 from torchwick.ops import own
@@ -47,8 +48,13 @@ def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     return contiguous_as(x, shifted - shifted.exp().sum(dim, True).log())
 
 
-def require_parameters(x: torch.Tensor, shape: Sequence[Size], *parameters: torch.Tensor | None) -> None:
-    require(all(p is None or (p.shape == tuple(shape) and p.dtype == x.dtype) for p in parameters))
+def parameter_dtype(x: torch.Tensor, shape: Sequence[Size], *parameters: torch.Tensor | None) -> torch.dtype:
+    """That of the statistics too. Beside a 16-bit input, as under autocast, it may be float32."""
+    given = [parameter for parameter in parameters if parameter is not None]
+    dtype = given[0].dtype if given else x.dtype
+    require(dtype in (x.dtype, working_dtype(x.dtype)))
+    require(all(parameter.shape == tuple(shape) and parameter.dtype == dtype for parameter in given))
+    return dtype
 
 
 def affine(x: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, shape: Any) -> torch.Tensor:
@@ -61,15 +67,11 @@ def layer_norm(
     x: torch.Tensor, shape: Sequence[Size], weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
 ) -> Tensors:
     require(shape and x.numel() and x.shape[-len(shape) :] == tuple(shape))
-    require_parameters(x, shape, weight, bias)
+    dtype = parameter_dtype(x, shape, weight, bias)
     wide = widened(x)
     variance, centre = moments(wide, list(range(-len(shape), 0)))
     scale = (variance + eps).rsqrt()
-    return (
-        contiguous_as(x, affine((wide - centre) * scale, weight, bias, shape)),
-        centre.to(x.dtype),
-        scale.to(x.dtype),
-    )
+    return (contiguous_as(x, affine((wide - centre) * scale, weight, bias, shape)), centre.to(dtype), scale.to(dtype))
 
 
 @composite(aten.native_group_norm.default)
@@ -84,12 +86,12 @@ def group_norm(
     eps: float,
 ) -> Tensors:
     require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
-    require_parameters(x, [channels], weight, bias)
+    dtype = parameter_dtype(x, [channels], weight, bias)
     grouped = widened(x).view(batch, groups, -1, pixels)
     variance, centre = moments(grouped, [2, 3])
     scale = (variance + eps).rsqrt()
     result = affine((grouped - centre) * scale, weight, bias, (groups, -1, 1))
-    return contiguous_as(x, result).view(x.shape), *(part.view(batch, groups).to(x.dtype) for part in (centre, scale))
+    return contiguous_as(x, result).view(x.shape), *(part.view(batch, groups).to(dtype) for part in (centre, scale))
 
 
 def across_channels(x: torch.Tensor) -> list[int]:
@@ -126,7 +128,7 @@ def batch_norm(
     eps: float,
 ) -> Tensors:
     require(x.ndim >= 2 and x.numel() and (running_mean is None) == (running_variance is None))
-    require_parameters(x, [x.shape[1]], weight, bias, running_mean, running_variance)
+    dtype = parameter_dtype(x, [x.shape[1]], weight, bias, running_mean, running_variance)
     if training:
         count = math.prod(x.shape[dim] for dim in across_channels(x))
         require(count > 1 and eps > 0)
@@ -140,4 +142,4 @@ def batch_norm(
     scale = (variance + eps).rsqrt()
     gain = affine(scale, weight, None, -1)
     result = in_batch_format(x, affine(widened(x), gain, affine(-centre * gain, None, bias, -1), per_channel(x)))
-    return result, *(part.to(x.dtype) if training else x.new_empty(0) for part in (centre, scale))
+    return result, *(part.to(dtype) if training else x.new_empty(0, dtype=dtype) for part in (centre, scale))

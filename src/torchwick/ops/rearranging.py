@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchwick.ir.graph import map_leaves
+from torchwick.ir.index import Index
 from torchwick.ir.scalar import FLOATS, Scalar, apply, value_of
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size, TensorType
@@ -166,6 +167,13 @@ def _edge_padding(op: Any, rank: int, reflects: bool) -> None:
             return x[point]
 
 
+def nearest_source(index: Index, size: Size, new: Size) -> Index:
+    """The position that a resampled one copies."""
+    if new in (size, 2 * size):
+        return index // (new // size)
+    return clamped_position(apply("floor", value_of(index).to(torch.float32) * (size / new)), size)
+
+
 def _nearest(op: Any, rank: int) -> None:
     @primitive(op, kind=Kind.GATHER)
     class Nearest:
@@ -178,11 +186,7 @@ def _nearest(op: Any, rank: int) -> None:
 
         @staticmethod
         def element(at: At, x: Operand, plane: Sequence[Size], *scales: float | None) -> Scalar:
-            point = list(at.point[:2])
-            for index, size, new in zip(at.point[2:], x.shape[2:], plane):
-                source = apply("floor", value_of(index).to(torch.float32) * (size / new))
-                point.append(index // (new // size) if new in (size, 2 * size) else clamped_position(source, size))
-            return x[point]
+            return x[*at.point[:2], *map(nearest_source, at.point[2:], x.shape[2:], plane)]
 
 
 for _rank in (1, 2, 3):

@@ -17,7 +17,7 @@ def _chained(grad: torch.Tensor, slopes: torch.Tensor, x: torch.Tensor, reductio
 
 @composite(aten.mse_loss_backward.default)
 def squared_error_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
-    return _chained(grad, 2 * torch.sub(*operands(x, target)), x, reduction)
+    return _chained(grad, 2 * torch.sub(*operands(x, target, strides_show=False)), x, reduction)
 
 
 @composite(aten.huber_loss_backward.default)
@@ -25,7 +25,7 @@ def huber_backward(
     grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, delta: float
 ) -> torch.Tensor:
     require(delta > 0)
-    return _chained(grad, torch.sub(*operands(x, target)).clamp(-delta, delta), x, reduction)
+    return _chained(grad, torch.sub(*operands(x, target, strides_show=False)).clamp(-delta, delta), x, reduction)
 
 
 @composite(aten.smooth_l1_loss_backward.default)
@@ -33,12 +33,12 @@ def smooth_l1_backward(
     grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
 ) -> torch.Tensor:
     require(beta > 0)
-    return _chained(grad, (torch.sub(*operands(x, target)) / beta).clamp(-1, 1), x, reduction)
+    return _chained(grad, (torch.sub(*operands(x, target, strides_show=False)) / beta).clamp(-1, 1), x, reduction)
 
 
 @composite(aten.soft_margin_loss_backward.default)
 def soft_margin_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
-    odds = torch.mul(*operands(x, target)).neg().exp()
+    odds = torch.mul(*operands(x, target, strides_show=True)).neg().exp()
     return _chained(grad, -target * odds / (odds + 1), x, reduction)
 
 
@@ -46,7 +46,7 @@ def soft_margin_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tens
 def cross_entropy_backward(
     grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = MEAN
 ) -> torch.Tensor:
-    chances, labels = operands(x, target, weight)
+    chances, labels = operands(x, target, weight, strides_show=True)
     slopes = (chances - labels) / ((1 - chances) * chances).clamp(min=1e-12)
     return _chained(grad, weighted(slopes, weight), x, reduction)
 

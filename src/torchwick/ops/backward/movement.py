@@ -7,10 +7,35 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.types import Size
-from torchwick.ops.movement import contiguous_as
-from torchwick.ops.table import aten, composite, replaced, require, wrap_dim
-from torchwick.ops.views import slice_end
+from torchwick.ir.scalar import FLOATS, TRUE, Scalar, both, masked, reduce, value_of, within, working_dtype
+from torchwick.ir.symint import type_of
+from torchwick.ir.types import Size, TensorType
+from torchwick.ops import strides
+from torchwick.ops.movement import contiguous_as, copied_as
+from torchwick.ops.rearranging import nearest_source
+from torchwick.ops.reductions import widened
+from torchwick.ops.table import (
+    At,
+    Call,
+    Kind,
+    Operand,
+    aten,
+    composite,
+    none_negative,
+    primitive,
+    replaced,
+    require,
+    wrap_dim,
+)
+from torchwick.ops.views import slice_end, unfold
+
+
+def _padded(x: torch.Tensor, dim: int, before: Size, after: Size) -> torch.Tensor:
+    """With zeros at the ends of one dimension. A negative amount cuts instead."""
+    margins = [0, 0] * (x.ndim - 1 - dim) + [before, after]
+    if before > 0 or after > 0:
+        return torch.constant_pad_nd(x, margins)
+    return x.narrow(dim, -before, x.shape[dim] + before + after)
 
 
 @composite(aten.slice_backward.default)
@@ -25,11 +50,8 @@ def slice_backward(
         return zeros
     if step != 1:
         return torch.slice_scatter(zeros, grad, dim, start, stop, step)
-    if grad.shape[dim] == shape[dim]:
-        return contiguous_as(grad, grad)
     before = slice_end(start, shape[dim], 0)
-    margins = [0, 0] * (len(shape) - 1 - dim) + [before, shape[dim] - grad.shape[dim] - before]
-    return torch.constant_pad_nd(grad, margins).contiguous()
+    return contiguous_as(grad, _padded(grad, dim, before, shape[dim] - grad.shape[dim] - before))
 
 
 @composite(aten.select_backward.default)
@@ -44,3 +66,79 @@ def select_backward(grad: torch.Tensor, shape: Sequence[Size], dim: int, positio
 @composite(aten.diagonal_backward.default)
 def diagonal_backward(grad: torch.Tensor, shape: Sequence[Size], *where: Any) -> torch.Tensor:
     return torch.diagonal_scatter(grad.new_zeros(shape), grad, *where)
+
+
+@primitive(aten.unfold_backward.default, kind=Kind.REDUCTION)
+class UnfoldBackward:
+    @staticmethod
+    def rule(call: Call, grad: TensorType, shape: Sequence[Size], dim: int, size: int, step: int) -> TensorType:
+        require(grad.dtype in FLOATS and grad.numel and none_negative(*shape))
+        result = TensorType.dense(grad.dtype, shape)
+        require(unfold(result, dim, size, step).shape == grad.shape)
+        return result
+
+    @staticmethod
+    def element(at: At, grad: Operand, shape: Sequence[Size], dim: int, size: int, step: int) -> Scalar:
+        """Counts back from the last window that starts at or before the element."""
+        dim %= len(shape)
+        back = at.new_var((size + step - 1) // step)
+        window = at.point[dim] // step - back.index
+        place = at.point[dim] - window * step
+        inside = both(within(window, grad.shape[dim]), within(place, size))
+        term = grad[(*replaced(at.point, dim, window), place)].to(working_dtype(grad.dtype))
+        return reduce("add", [back], masked(inside, term, 0)).to(grad.dtype)
+
+
+def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
+    def fold(margin: torch.Tensor, dim: int) -> torch.Tensor:
+        return margin.flip(dim) if reflects else margin.sum(dim, True)
+
+    @composite(op)
+    def backward(grad: torch.Tensor, x: torch.Tensor, pad: Sequence[Size]) -> torch.Tensor:
+        """Folds each margin back onto the elements that it copied, one dimension at a time."""
+        padded = forward(x, pad)
+        require(padded.shape == grad.shape and grad.dtype == x.dtype)
+        grad = widened(grad)
+        for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
+            total, size = _padded(grad, dim, -before, -after), x.shape[dim]
+            if before > 0:
+                margin = fold(grad.narrow(dim, 0, before), dim)
+                total = total + _padded(margin, dim, int(reflects), size - margin.shape[dim] - int(reflects))
+            if after > 0:
+                margin = fold(grad.narrow(dim, -after, after), dim)
+                total = total + _padded(margin, dim, size - margin.shape[dim] - int(reflects), int(reflects))
+            grad = total
+        return copied_as(grad, strides.formatted(x.dtype, type_of(x).shape, type_of(padded).looks_channels_last))
+
+
+def _nearest_backward(op: Any, rank: int) -> None:
+    @primitive(op, kind=Kind.REDUCTION)
+    class NearestBackward:
+        @staticmethod
+        def rule(
+            call: Call, grad: TensorType, plane: Sequence[Size], shape: Sequence[Size], *scales: Any
+        ) -> TensorType:
+            require(len(plane) == rank == len(shape) - 2 and grad.shape == (*shape[:2], *plane))
+            require(grad.dtype == torch.float32 and grad.numel and all(size > 0 for size in shape))
+            require(all(not scale or size * scale == new for scale, size, new in zip(scales, shape[2:], plane)))
+            return strides.formatted(grad.dtype, shape, grad.looks_channels_last)
+
+        @staticmethod
+        def element(at: At, grad: Operand, plane: Sequence[Size], shape: Sequence[Size], *scales: Any) -> Scalar:
+            """Asks each pixel that may have copied this one, with one to spare on each side for rounding."""
+            point, taps, copied = list(at.point[:2]), [], TRUE
+            for index, size, new in zip(at.point[2:], shape[2:], plane):
+                is_exact = new in (size, 2 * size)
+                taps.append(at.new_var(new // size if is_exact else (new + size - 1) // size + 3))
+                point.append((index * (new // size) if is_exact else index * new // size - 1) + taps[-1].index)
+                if not is_exact:
+                    is_source = value_of(nearest_source(point[-1], size, new)).eq(value_of(index))
+                    copied = both(copied, both(within(point[-1], new), is_source))
+            return reduce("add", taps, masked(copied, grad[point], 0))
+
+
+for _rank in (1, 2, 3):
+    for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
+        _ops = getattr(aten, f"{_name}_backward").default, getattr(aten, _name).default
+        _edge_padding_backward(*_ops, reflects=_name.startswith("reflection"))
+    _nearest_backward(getattr(aten, f"upsample_nearest{_rank}d_backward").default, _rank)

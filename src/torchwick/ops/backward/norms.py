@@ -13,7 +13,7 @@ import torch
 
 from torchwick.ir.types import Size
 from torchwick.ops.movement import contiguous_as
-from torchwick.ops.norms import across_channels, affine, in_batch_format, per_channel, require_parameters
+from torchwick.ops.norms import across_channels, affine, in_batch_format, parameter_dtype, per_channel
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import aten, composite, require
 
@@ -46,6 +46,10 @@ def _through_standardising(
     return (grad - grad.mean(dims, True) - standard * (grad * standard).mean(dims, True)) * scale
 
 
+def _only(wanted: Sequence[bool], *gradients: torch.Tensor) -> Gradients:
+    return tuple(gradient if flag else None for gradient, flag in zip(gradients, wanted))
+
+
 def _summed(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
     return x.sum(dims) if dims else x
 
@@ -64,15 +68,14 @@ def layer_norm_backward(
     require(shape and x.numel() and x.shape[-len(shape) :] == tuple(shape))
     require((weight is not None or not wanted[1]) and (bias is not None or not wanted[2]))
     _require_alike(grad, x)
-    require_parameters(x, shape, weight, bias)
     rows = (*x.shape[: -len(shape)], *[1] * len(shape))
-    require_parameters(x, rows, centre, scale)
+    dtype = parameter_dtype(x, shape, weight, bias)
+    require(parameter_dtype(x, rows, centre, scale) == dtype and (weight is not None or dtype == x.dtype))
     outer, inner = list(range(x.ndim - len(shape))), list(range(-len(shape), 0))
     grad, wide, centre, scale = widened(grad), widened(x), centre.view(rows), scale.view(rows)
-    of_x = _through_standardising(affine(grad, weight, None, shape), wide, centre, scale, inner) if wanted[0] else None
-    of_weight = -_summed((centre - wide) * scale * grad, outer) if wanted[1] else None
-    of_bias = _summed(grad, outer) if wanted[2] else None
-    return tuple(None if part is None else contiguous_as(x, part) for part in (of_x, of_weight, of_bias))
+    of_x = _through_standardising(affine(grad, weight, None, shape), wide, centre, scale, inner)
+    of_weight, of_bias = -_summed((centre - wide) * scale * grad, outer), _summed(grad, outer)
+    return _only(wanted, contiguous_as(x, of_x), contiguous_as(centre, of_weight), contiguous_as(centre, of_bias))
 
 
 @composite(aten.native_group_norm_backward.default)
@@ -91,18 +94,13 @@ def group_norm_backward(
     require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
     require(grad.is_contiguous() and (weight is not None or not any(wanted[1:])))
     _require_alike(grad, x)
-    require_parameters(x, [channels], weight)
-    require_parameters(x, [batch, groups], centre, scale)
+    dtype = parameter_dtype(x, [channels], weight)
+    require(parameter_dtype(x, [batch, groups], centre, scale) == dtype)
     grad, wide = (widened(part).view(batch, groups, -1, pixels) for part in (grad, x))
     centre, scale = centre[:, :, None, None], scale[:, :, None, None]
-    weighted = affine(grad, weight, None, (groups, -1, 1))
-    return (
-        contiguous_as(x, _through_standardising(weighted, wide, centre, scale, [2, 3])).view(x.shape)
-        if wanted[0]
-        else None,
-        (-((centre - wide) * scale * grad).sum([0, 3])).view(channels).to(x.dtype) if wanted[1] else None,
-        grad.sum([0, 3]).view(channels).to(x.dtype) if wanted[2] else None,
-    )
+    of_x = _through_standardising(affine(grad, weight, None, (groups, -1, 1)), wide, centre, scale, [2, 3])
+    sums = -((centre - wide) * scale * grad).sum([0, 3]), grad.sum([0, 3])
+    return _only(wanted, contiguous_as(x, of_x).view(x.shape), *(part.view(channels).to(dtype) for part in sums))
 
 
 @composite(aten.native_batch_norm_backward.default)
@@ -123,7 +121,7 @@ def batch_norm_backward(
     require(x.ndim >= 2 and x.numel() and centre is not None and spread is not None)
     assert centre is not None and spread is not None
     _require_alike(grad, x)
-    require_parameters(x, [x.shape[1]], weight, centre, spread)
+    dtype = parameter_dtype(x, [x.shape[1]], weight, centre, spread)
     dims, shape, grad, wide = across_channels(x), per_channel(x), widened(grad), widened(x)
     centre, scale = centre.view(shape), widened(spread) if training else (widened(spread) + eps).rsqrt()
     of_bias, of_weight = grad.sum(dims), ((centre - wide) * grad).sum(dims) * -scale
@@ -131,4 +129,4 @@ def batch_norm_backward(
         count = math.prod(x.shape[dim] for dim in dims)
         grad = grad - (of_bias / count).view(shape) - (wide - centre) * (of_weight * scale / count).view(shape)
     of_x = in_batch_format(x, grad * affine(scale, weight, None, -1).view(shape))
-    return tuple(part.to(x.dtype) if flag else None for part, flag in zip((of_x, of_weight, of_bias), wanted))
+    return _only(wanted, of_x, of_weight.to(dtype), of_bias.to(dtype))

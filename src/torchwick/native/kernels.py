@@ -1,4 +1,4 @@
-"""The four kinds of kernel. Each says what it computes and where that goes, and nothing about how it loops.
+"""The kinds of kernel. Each says what it computes and where that goes, and nothing about how it loops.
 
 `place` is written as the load that would read the result back. Once scheduled, every load is from a numbered pointer
 argument, so two kernels that do the same to different buffers are equal, and are compiled once.
@@ -24,6 +24,10 @@ class Kernel:
 
     def expressions(self) -> dict[str, Scalar]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Scalar)}
+
+    def further_places(self) -> dict[str, Scalar]:
+        """Where it stores its other results, if it has any that are needed."""
+        return {name: place for name, place in self.expressions().items() if name.endswith("_place")}
 
     def map(self, change: Callable[[Scalar], Scalar]) -> Self:
         changed = {name: change(expression) for name, expression in self.expressions().items()}
@@ -75,16 +79,43 @@ class Matmul(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """See `ops.attention.Attending`. The variables are (batch, head, position, feature); `value` is the values."""
+    """See `ops.attention.Scoring`. The variables are (batch, head, position, feature); `value` is the values."""
 
     key: Var
-    depth: Var
     queries: Scalar
     keys: Scalar
     bias: Scalar | None
     scale: float
     causal: bool
+    keep: Scalar | None
+    boost: float
 
     @property
     def work(self) -> int:
         return 2 * volume(self.variables) * self.key.extent
+
+
+@dataclass(frozen=True)
+class AttentionForward(Attention):
+    """For each query it can also store its highest score, one over its total below that, or the log of its total."""
+
+    peak_place: Scalar | None = None
+    share_place: Scalar | None = None
+    log_total_place: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    """See `ops.attention.Pulling`. `place` takes the gradient of the queries."""
+
+    member: Var
+    grad: Scalar
+    out: Scalar
+    peak: Scalar
+    share: Scalar | None
+    key_grad_place: Scalar | None = None
+    value_grad_place: Scalar | None = None
+
+    @property
+    def work(self) -> int:
+        return 5 * volume(self.variables) * self.key.extent

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.native.views import Roots, is_plain_view
-from torchwick.ops.table import PRIMITIVES, Kind, aten
+from torchwick.ops.table import PRIMITIVES, aten
 
 
 @dataclass(eq=False)
@@ -20,13 +20,12 @@ class Stretch:
 
 
 def partition(graph: Graph, roots: Roots) -> list[Node | Stretch]:
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
     steps: list[Node | Stretch] = []
     stretch, pending = Stretch(), set()
     for node in graph.nodes:
         if is_plain_view(node):
             continue
-        if _is_native(node, used):
+        if _is_native(node):
             stretch.nodes.append(node)
             pending.update(node.outputs)
             continue
@@ -41,12 +40,8 @@ def partition(graph: Graph, roots: Roots) -> list[Node | Stretch]:
     return steps
 
 
-def _is_native(node: Node, used: set[Value]) -> bool:
-    if node.op is aten.copy_.default:
-        return is_covered(node)
-    if node.op not in PRIMITIVES or not is_covered(node):
-        return False
-    return PRIMITIVES[node.op].kind is not Kind.ATTENTION or node.outputs[1] not in used
+def _is_native(node: Node) -> bool:
+    return (node.op in PRIMITIVES or node.op is aten.copy_.default) and is_covered(node)
 
 
 def _connect(steps: list[Node | Stretch], graph: Graph, roots: Roots) -> None:

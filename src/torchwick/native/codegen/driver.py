@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symbolic import Symbolic, apply
 from torchwick.native.codegen.attention import emit_attention
+from torchwick.native.codegen.attention_backward import emit_attention_backward
 from torchwick.native.codegen.builder import Builder, Function, Integer
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.matmul import emit_matmul
 from torchwick.native.codegen.nests import emit_loops, emit_scan
-from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
+from torchwick.native.kernels import AttentionBackward, AttentionForward, Kernel, Loops, Matmul, Scan
 from torchwick.native.schedule.memory import aligned
 from torchwick.native.schedule.pipeline import ARENA, FLAG, Schedule
 from torchwick.native.target import CACHE_LINE, Target
@@ -27,7 +28,8 @@ _EMITTERS: dict[type, Callable[[Emitter, Any, bool], None]] = {
     Loops: emit_loops,
     Scan: emit_scan,
     Matmul: emit_matmul,
-    Attention: emit_attention,
+    AttentionForward: emit_attention,
+    AttentionBackward: emit_attention_backward,
 }
 
 

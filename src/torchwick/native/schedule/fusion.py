@@ -18,11 +18,12 @@ from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
 from torchwick.ir.scalar import Scalar, load
 from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
-from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
+from torchwick.native.kernels import Attention, AttentionBackward, AttentionForward, Kernel, Loops, Matmul, Scan
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.tails import Tail, find_tails
 from torchwick.native.views import Roots, point_in_root
 from torchwick.ops import own
+from torchwick.ops.attention import Pulling
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 
 _MOST_READS = 3  # a norm's passes over its row
@@ -80,10 +81,15 @@ class Fusion:
             # Every new value is complete before the first one is written, so two inputs can swap their contents.
             self._buffered.add(self._roots[node.args[1]])
             self._copy(Plan(commits=True), node.args[1], node.args[0])
+        elif PRIMITIVES[node.op].kind is Kind.ATTENTION:
+            if any(map(self._is_needed, node.outputs)):
+                self._add_attention(node)
         else:
-            for value in node.outputs:
-                if value.type.numel and (self._reads[value] or value in self._buffered):
-                    self._place(node, value)
+            for value in filter(self._is_needed, node.outputs):
+                self._place(node, value)
+
+    def _is_needed(self, value: Value) -> bool:
+        return bool(value.type.numel and (self._reads[value] or value in self._buffered))
 
     def _place(self, node: Node, value: Value) -> None:
         reads = list(self._reads[value])
@@ -109,7 +115,7 @@ class Fusion:
         plan, kind = reads[0][0], PRIMITIVES[node.op].kind
         if plan.tail is not None and value in plan.tail.inner:
             return True
-        if value in self._tails or value in self._copies or kind in (Kind.ATTENTION, Kind.SCAN, Kind.EFFECT):
+        if value in self._tails or value in self._copies or kind in (Kind.SCAN, Kind.EFFECT):
             return False
         if not node.inputs or node.op is aten.full_like.default:
             return True
@@ -163,26 +169,38 @@ class Fusion:
         plan.kernel = kernel
         self._backwards[plan] = len(self._backwards)
         for name, expression in kernel.expressions().items():
-            if name != "place":
+            if name != "place" and name not in kernel.further_places():
                 self._note_reads(plan, expression)
         return plan
 
     def _add_plain(self, node: Node, value: Value) -> None:
         plan, kind = Plan(), PRIMITIVES[node.op].kind
-        if kind in (Kind.ATTENTION, Kind.SCAN):
+        if kind is Kind.SCAN:
             variables = tuple(map(plan.new_var, value.type.shape))
             point = tuple(var.index for var in variables)
         else:
             variables, point = plan.span(value.type.shape)
         place, element = self._read(value, point), self._element(plan, value, point)
-        if kind is Kind.ATTENTION:
-            fields = element._asdict()
-            self._add(plan, Attention(variables, place, fields.pop("values"), **fields))
-        elif kind is Kind.SCAN:
+        if kind is Kind.SCAN:
             dim = node.args[1] % len(variables)
             self._add(plan, Scan((*replaced(variables, dim), variables[dim]), place, element))
         else:
             self._add(plan, Loops(variables, place, element))
+
+    def _add_attention(self, node: Node) -> None:
+        """One kernel makes all the results: the first always, and the others where they are needed."""
+        plan, (first, *others) = Plan(), node.outputs
+        for value in node.outputs:
+            self._share_buffer(value, list(self._reads[value]))
+        variables = tuple(map(plan.new_var, first.type.shape))
+        point = tuple(var.index for var in variables)
+        element = self._element(plan, first, point)
+        fields = element._asdict()
+        fields |= fields.pop("scoring")._asdict()
+        for value, (name, at) in zip(others, fields.pop("results").items(), strict=True):
+            fields[f"{name}_place"] = self._read(value, at) if self._is_needed(value) else None
+        make = AttentionBackward if isinstance(element, Pulling) else AttentionForward
+        self._add(plan, make(variables, self._read(first, point), fields.pop("values"), **fields))
 
     def _add_matmul(self, value: Value, tail: Tail) -> None:
         plan, result = Plan(tail=tail), tail.matmul.result

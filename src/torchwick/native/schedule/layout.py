@@ -41,6 +41,8 @@ class Layouts:
 
     def address(self, kernel: Kernel) -> Kernel:
         """Settles the layout of the kernel's result, and turns every position in it into an address."""
+        for further in (self._home(place.detail[0]) for place in kernel.further_places().values()):
+            self.strides.setdefault(further, _with_innermost(further.type, [0, 2]))  # attention's: the tokens
         value, point = kernel.place.detail
         value = self._home(value)
         free = value not in self.strides and value not in self._inputs

@@ -32,6 +32,7 @@ dispatch_disabled: Callable[[], Any] = _C._DisableTorchDispatch
 autocast_disabled: Callable[[], Any] = _C._DisableAutocast
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 increment_versions: Callable[[Any], None] = _C._increment_version

@@ -6,6 +6,7 @@ Importing the families fills the tables in `table`.
 from torchwick.ops import (
     activations,
     attention,
+    attention_dropout,
     convolution,
     factories,
     indexing,
@@ -25,6 +26,7 @@ from torchwick.ops import (
 __all__ = [
     "activations",
     "attention",
+    "attention_dropout",
     "convolution",
     "factories",
     "indexing",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchwick.dispatch.replay import replay_traced
+from torchwick.dispatch.attention import with_attention_fused
+from torchwick.dispatch.replay import Runner, replay_traced
 from torchwick.dispatch.replay_writer import REMEDY
 from torchwick.errors import Error, GuardFailed, Unsupported, describe
 from torchwick.frontend import tensors
@@ -49,8 +51,13 @@ class Replay:
     """Takes a graph's constants and inputs, and runs it on PyTorch's kernels."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self.run = replay_traced(graph)
+        self._graph, self.run = graph, replay_traced(graph)
         self.edits_history = any(node.op in (aten.detach_.default, own.custom_function) for node in graph.all_nodes())
+
+    @functools.cached_property
+    def run_in_capture(self) -> Runner:
+        fused = with_attention_fused(self._graph)
+        return self.run if fused is None else replay_traced(fused)
 
     def __call__(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         return self.run(*tensors)
@@ -61,7 +68,7 @@ def _replay_into_capture(vm: Any, replay: Replay, *fakes: torch.Tensor) -> Any:
     replay = vm.heap.pin(replay)
     if replay.edits_history and own.needs_autograd(fakes):
         raise Unsupported("a graph holds `detach_` or a custom autograd function, and gradients are needed")
-    return tensors.recorded(vm, replay.run, *fakes)
+    return tensors.recorded(vm, replay.run_in_capture, *fakes)
 
 
 class Graph:

@@ -6,6 +6,7 @@ Importing the families fills the tables in `table`.
 from torchwick.ops import (
     activations,
     attention,
+    attention_dropout,
     backward,
     convolution,
     factories,
@@ -26,6 +27,7 @@ from torchwick.ops import (
 __all__ = [
     "activations",
     "attention",
+    "attention_dropout",
     "backward",
     "convolution",
     "factories",

@@ -5,6 +5,7 @@ or modelled. Any other native function is unknown, and ends the capture.
 """
 
 from torchwick.frontend.library import (
+    attention,
     autograd,
     class_statements,
     deferred,
@@ -19,6 +20,7 @@ from torchwick.frontend.library.registry import HANDLERS
 
 __all__ = [
     "HANDLERS",
+    "attention",
     "autograd",
     "call_native",
     "class_statements",

@@ -1,4 +1,4 @@
-"""Convolution, as a matrix product: output channels are the rows, and pixels the columns."""
+"""Convolution, its transpose and their gradients, in terms of the primitives in `correlation`."""
 
 from __future__ import annotations
 
@@ -6,80 +6,102 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchwick.ir.index import Index, Var, locate
-from torchwick.ir.scalar import FLOATS, TRUE, Scalar, both, dot, masked, within, working_dtype
-from torchwick.ir.types import Shape, TensorType, dense_strides
-from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, per_dimension, primitive, require
+import torch
+
+from torchwick.ir.scalar import FLOATS, working_dtype
+from torchwick.ir.symint import for_torch, type_of
+from torchwick.ir.types import Shape
+from torchwick.ops.correlation import correlate, overlap_add, weight_gradient
+from torchwick.ops.table import aten, composite, per_dimension, require
+from torchwick.ops.windows import Setting, Window
 
 
-class Window(NamedTuple):
-    """A window that slides over the last dimensions of a tensor."""
+class _Layer(NamedTuple):
+    """The window slides over the fine side, and each place is a pixel of the coarse side."""
 
-    size: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
+    window: Window
+    groups: int
+    last: bool  # whether results have their channels last
+    result: Shape
 
-    @staticmethod
-    def of(rank: int, *settings: Sequence[int]) -> Window:
-        window = Window(*(per_dimension(setting, rank) for setting in settings))
-        require(min(window.size + window.stride + window.dilation) > 0 and min(window.padding) >= 0)
-        return window
+    def to_coarse(self, fine: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        _, stride, padding, dilation = self.window
+        padded = _with_margins(fine, padding, padding)
+        return correlate(padded, weight, bias, stride, dilation, self.groups, False, self.last)
 
-    def positions(self, shape: Shape, ceil_mode: bool = False) -> Shape:
-        """How many places the window takes along each dimension."""
-        counts = []
-        for length, size, stride, padding, dilation in zip(shape[-len(self.size) :], *self):
-            room = length + 2 * padding - dilation * (size - 1) - 1
-            require(room >= 0)
-            count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
-            # A window that rounding up added must still start inside the input.
-            counts.append(count - int(ceil_mode and (count - 1) * stride >= length + padding))
-        return tuple(counts)
+    def to_fine(self, coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, plane: Shape) -> Any:
+        size, stride, padding, dilation = self.window
+        ones = (1,) * len(size)
+        if stride == ones:
+            before = [gap * (taps - 1) - pad for taps, pad, gap in zip(size, padding, dilation)]
+            after = [want + pad - have for want, pad, have in zip(plane, padding, coarse.shape[2:])]
+            padded = _with_margins(coarse, before, after)
+            return correlate(padded, weight, bias, ones, dilation, self.groups, True, self.last)
+        # Each coarse pixel gives a patch, by a plain product. So nothing is multiplied by the zeros between pixels.
+        dtype = working_dtype(coarse.dtype)
+        flat = weight.to(dtype).reshape(weight.shape[0], weight.shape[1] * math.prod(size), *ones)
+        patches = correlate(coarse.to(dtype), flat, None, ones, ones, self.groups, True, False)
+        total = overlap_add(patches, plane, *self.window, self.last)
+        return (total if bias is None else total + bias.view(-1, *ones)).to(coarse.dtype)
 
-    def sweep(self, at: At, x: Operand) -> tuple[list[Var], list[Index], Scalar]:
-        """Variables over the window at `at`, the input pixel that they pick, and whether it is inside `x`."""
-        rank = len(self.size)
-        taps = [at.new_var(size) for size in self.size]
-        pixel, inside = [], TRUE
-        for tap, place, length, _, stride, padding, dilation in zip(taps, at.point[-rank:], x.shape[-rank:], *self):
-            pixel.append(place * stride + tap.index * dilation - padding)
-            inside = both(inside, within(pixel[-1], length))
-        return taps, pixel, inside
+    def to_weight(self, coarse: torch.Tensor, fine: torch.Tensor) -> Any:
+        size, stride, padding, dilation = self.window
+        padded = _with_margins(fine, padding, padding)
+        return weight_gradient(coarse, padded, size, stride, dilation, self.groups, self.last)
 
 
-@primitive(aten.convolution.default, kind=Kind.MATMUL)
-class Convolution:
-    @staticmethod
-    def rule(call: Call, x: TensorType, weight: TensorType, bias: TensorType | None, *settings: Any) -> TensorType:
-        stride, padding, dilation, transposed, output_padding, groups = settings
-        require(not transposed and not any(output_padding) and x.ndim == weight.ndim and x.ndim in (3, 4, 5))
-        require(x.dtype == weight.dtype and x.dtype in FLOATS and x.numel and weight.numel)
-        require(groups > 0 and x.shape[1] == weight.shape[1] * groups and weight.shape[0] % groups == 0)
-        require(bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
-        window = Window.of(x.ndim - 2, weight.shape[2:], stride, padding, dilation)
-        last = x.looks_channels_last or weight.looks_channels_last
-        # Outside two dimensions, whether eager keeps channels last depends on the library that it picks.
-        require(x.ndim == 4 or (weight.is_contiguous and not last))
-        return strides.formatted(x.dtype, (x.shape[0], weight.shape[0], *window.positions(x.shape)), last)
+def _with_margins(x: torch.Tensor, before: Setting, after: Setting) -> torch.Tensor:
+    """A negative margin crops."""
+    for dim, (first, second) in enumerate(zip(before, after), 2):
+        if first < 0 or second < 0:
+            length = x.shape[dim] + min(first, 0) + min(second, 0)
+            require(length > 0)
+            x = x.narrow(dim, max(-first, 0), length)
+    margins = [max(margin, 0) for pair in zip(before[::-1], after[::-1]) for margin in pair]
+    return torch.constant_pad_nd(x, margins) if any(margins) else x
 
-    @staticmethod
-    def element(at: At, x: Operand, weight: Operand, bias: Operand | None, *settings: Any) -> Scalar:
-        image, channel = at.point[:2]
-        taps, pixel, inside = Window.of(x.type.ndim - 2, weight.shape[2:], *settings[:3]).sweep(at, x)
-        source = at.new_var(weight.shape[1])
-        group = channel // (weight.shape[0] // settings[-1])
-        dtype = working_dtype(x.dtype)
-        factor = weight[channel, source.index, *(tap.index for tap in taps)].to(dtype)
-        sample = masked(inside, x[image, group * source.extent + source.index, *pixel], 0).to(dtype)
-        total = dot([source, *taps], factor, sample)
-        return (total if bias is None else total + bias[[channel]].to(dtype)).to(x.dtype)
 
-    @staticmethod
-    def tiling(at: At, x: Operand, weight: Operand, bias: Operand | None, *settings: Any) -> Tiling:
-        images, channels, *plane = at.type.shape
-        groups = settings[-1]
-        image, group, row, column = map(at.new_var, (images, groups, channels // groups, math.prod(plane)))
-        pixel = locate(column.index, plane, dense_strides(plane))
-        return Tiling((image, group), row, column, (image.index, group.index * row.extent + row.index, *pixel))
+def _layer(input: torch.Tensor, kernel: torch.Tensor, *settings: Any) -> _Layer:
+    stride, padding, dilation, transposed, output_padding, groups = settings
+    x, weight = type_of(input), type_of(kernel)
+    require(x.ndim == weight.ndim and x.ndim in (3, 4, 5) and x.dtype == weight.dtype and x.dtype in FLOATS)
+    require(x.numel and weight.numel and groups > 0 and weight.shape[0] % groups == 0)
+    require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups))
+    rank = x.ndim - 2
+    window = Window.of(rank, *([int(n) for n in part] for part in (weight.shape[2:], stride, padding, dilation)))
+    extra = [int(amount) for amount in per_dimension(output_padding, rank)]
+    last = x.looks_channels_last or weight.looks_channels_last
+    # Outside two dimensions, whether eager keeps channels last depends on the library that it picks.
+    require(x.ndim == 4 or (weight.is_contiguous and not last))
+    if transposed:
+        require(all(0 <= amount < step for amount, step in zip(extra, window.stride)))
+        sides = zip(x.shape[2:], extra, *window)
+        plane = [(n - 1) * step + gap * (size - 1) + 1 + more - 2 * pad for n, more, size, step, pad, gap in sides]
+        require(all(length > 0 for length in plane))
+        result = (x.shape[0], weight.shape[1] * groups, *plane)
+    else:
+        require(not any(extra))
+        result = (x.shape[0], weight.shape[0], *window.positions(x.shape))
+    return _Layer(window, int(groups), last, tuple(map(for_torch, result)))
+
+
+@composite(aten.convolution.default)
+def convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any) -> Any:
+    layer, transposed = _layer(x, weight, *settings), settings[3]
+    require(bias is None or (tuple(bias.shape) == layer.result[1:2] and bias.dtype == x.dtype))
+    return layer.to_fine(x, weight, bias, layer.result[2:]) if transposed else layer.to_coarse(x, weight, bias)
+
+
+@composite(aten.convolution_backward.default)
+def convolution_backward(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_shape: Sequence[int] | None, *settings: Any
+) -> tuple[Any, Any, Any]:
+    layer, transposed, wanted = _layer(x, weight, *settings[:-1]), settings[3], settings[-1]
+    require(tuple(grad.shape) == layer.result and grad.dtype == x.dtype)
+    of_input = of_weight = None
+    if wanted[0]:
+        plane = tuple(x.shape[2:])
+        of_input = layer.to_coarse(grad, weight, None) if transposed else layer.to_fine(grad, weight, None, plane)
+    if wanted[1]:
+        of_weight = layer.to_weight(x, grad) if transposed else layer.to_weight(grad, x)
+    return of_input, of_weight, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None

@@ -1,9 +1,10 @@
-"""Pooling over two dimensions."""
+"""Pooling over two dimensions. Its gradients gather from the windows that hold each pixel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,10 +13,8 @@ from torchwick.ir.scalar import FLOATS, TRUE, Scalar, apply, both, masked, nonne
 from torchwick.ir.scalar import working_dtype as working
 from torchwick.ir.types import Shape, TensorType
 from torchwick.ops import strides
-from torchwick.ops.convolution import Window
 from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, require
-
-Setting = Sequence[int]
+from torchwick.ops.windows import Setting, Window
 
 
 def _pooled(x: TensorType, plane: Shape) -> TensorType:
@@ -86,13 +85,23 @@ class AveragePool:
         window = _window(size, stride, padding)
         taps, pixel, inside = window.sweep(at, x)
         total = reduce("add", taps, masked(inside, x[*at.point[:-2], *pixel].to(working(x.dtype)), 0))
-        if divisor is not None:
-            return (total / divisor).to(x.dtype)
-        for place, length, width, step, pad, _ in zip(at.point[-2:], x.shape[-2:], *window):
-            start, margin = value_of(place * step - pad), pad if count_padding else 0
-            count = apply("min", start + width, length + margin) - apply("max", start, -margin)
-            total = total / count.to(total.dtype)
-        return total.to(x.dtype)
+        return _averaged(total, window, at.point[-2:], x.shape, count_padding, divisor).to(x.dtype)
+
+
+def _averaged(
+    total: Scalar, window: Window, place: Sequence[Index], shape: Shape, count_padding: bool, divisor: int | None
+) -> Scalar:
+    if divisor is not None:
+        return total / divisor
+    for position, length, width, step, pad, _ in zip(place, shape[-2:], *window):
+        start, margin = value_of(position * step - pad), pad if count_padding else 0
+        count = apply("min", start + width, length + margin) - apply("max", start, -margin)
+        total = total / count.to(total.dtype)
+    return total
+
+
+def _bin(place: Index, length: int, bins: int) -> tuple[Index, Index]:
+    return place * length // bins, (place * length + length + bins - 1) // bins
 
 
 @primitive(aten._adaptive_avg_pool2d.default, kind=Kind.REDUCTION)
@@ -107,10 +116,68 @@ class AdaptiveAveragePool:
         taps, inside, counts = [], TRUE, []
         pixel: list[Index] = []
         for place, length, bins in zip(at.point[-2:], x.shape[-2:], plane):
-            start, stop = place * length // bins, (place * length + length + bins - 1) // bins
+            start, stop = _bin(place, length, bins)
             taps.append(at.new_var(length // bins + 2 * bool(length % bins)))
             pixel.append(start + taps[-1].index)
             inside = both(inside, nonneg(stop - 1 - pixel[-1]))
             counts.append(value_of(stop - start))
         total = reduce("add", taps, masked(inside, x[*at.point[:-2], *pixel].to(working(x.dtype)), 0))
         return (total / (counts[0] * counts[1]).to(total.dtype)).to(x.dtype)
+
+
+def _gradient_type(grad: TensorType, x: TensorType, pooled: TensorType) -> TensorType:
+    require(grad.shape == pooled.shape and grad.dtype == x.dtype)
+    return _pooled(x, x.shape[-2:])
+
+
+@primitive(aten.max_pool2d_with_indices_backward.default, kind=Kind.REDUCTION)
+class MaxPoolBackward:
+    @staticmethod
+    def rule(call: Call, grad: TensorType, x: TensorType, *settings: Any) -> TensorType:
+        pooled, indices = MaxPool.rule(call, x, *settings[:-1])[0], settings[-1]
+        require(indices.shape == pooled.shape and indices.dtype == torch.int64)
+        return _gradient_type(grad, x, pooled)
+
+    @staticmethod
+    def element(at: At, grad: Operand, x: Operand, *settings: Any) -> Scalar:
+        variables, place, _, holds = _window(*settings[:4]).cover(at, grad.shape[-2:])
+        *outer, row, column = at.point
+        won = settings[-1][*outer, *place].eq(value_of(row * x.shape[-1] + column))
+        share = where(won, grad[*outer, *place].to(working(x.dtype)), 0)
+        return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)
+
+
+@primitive(aten.avg_pool2d_backward.default, kind=Kind.REDUCTION)
+class AveragePoolBackward:
+    @staticmethod
+    def rule(call: Call, grad: TensorType, x: TensorType, *settings: Any) -> TensorType:
+        return _gradient_type(grad, x, AveragePool.rule(call, x, *settings))
+
+    @staticmethod
+    def element(at: At, grad: Operand, x: Operand, *settings: Any) -> Scalar:
+        window = _window(*settings[:3])
+        variables, place, _, holds = window.cover(at, grad.shape[-2:])
+        share = _averaged(grad[*at.point[:-2], *place].to(working(x.dtype)), window, place, x.shape, *settings[4:])
+        return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)
+
+
+@primitive(aten._adaptive_avg_pool2d_backward.default, kind=Kind.REDUCTION)
+class AdaptiveAveragePoolBackward:
+    @staticmethod
+    def rule(call: Call, grad: TensorType, x: TensorType) -> TensorType:
+        require(grad.ndim == x.ndim)
+        return _gradient_type(grad, x, _pooled(x, grad.shape[-2:]))
+
+    @staticmethod
+    def element(at: At, grad: Operand, x: Operand) -> Scalar:
+        variables, holds, counts = [], TRUE, []
+        place: list[Index] = []
+        for pixel, length, bins in zip(at.point[-2:], x.shape[-2:], grad.shape[-2:]):
+            variables.append(at.new_var(1 if length % bins == 0 else bins // length + 2))
+            place.append(pixel * bins // length + variables[-1].index)
+            start, stop = _bin(place[-1], length, bins)
+            holds = both(holds, nonneg(pixel - start))
+            counts.append(value_of(stop - start))
+        share = grad[*at.point[:-2], *place].to(working(x.dtype))
+        share = share / (counts[0] * counts[1]).to(share.dtype)
+        return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)

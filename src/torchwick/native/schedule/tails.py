@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from torchwick.ir.sizes import known_equal
 from torchwick.ir.types import TensorType, dense_strides
 from torchwick.native.partition import Stretch
 from torchwick.native.views import Roots
-from torchwick.ops.table import PRIMITIVES, Kind, aten
+from torchwick.ops.correlation import matrix_sizes
+from torchwick.ops.table import PRIMITIVES, Kind
 
 _LONGEST_TAIL = 24
 
@@ -30,9 +30,7 @@ def is_tiled(node: Node) -> bool:
     result = node.result.type
     if result.dtype not in FLOATS or not all(value.type.numel for value in node.inputs):
         return False
-    if node.op is aten.convolution.default:
-        return bool(result.shape[1] > node.args[-1] and math.prod(result.shape[2:]) > 1)
-    return all(size > 1 for size in result.shape[-2:])
+    return all(size > 1 for size in matrix_sizes(node.op, result, node.args))
 
 
 def find_tails(stretch: Stretch, roots: Roots) -> dict[Value, Tail]:

@@ -1,0 +1,173 @@
+"""The primitives of convolution and its gradients. Their windows never leave the operand, which is padded beforehand.
+
+An address is then a sum of one part for the pixel and one for the tap, and no read needs a mask.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchwick.ir.index import Index, Var, combine, locate
+from torchwick.ir.scalar import Scalar, dot, masked, nonneg, reduce, where, working_dtype
+from torchwick.ir.types import Shape, TensorType, dense_strides
+from torchwick.ops import strides
+from torchwick.ops.own import OwnOp
+from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, primitive
+from torchwick.ops.windows import Setting, Window
+
+
+def _formatted(x: torch.Tensor, last: bool) -> torch.Tensor:
+    return x.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+@OwnOp
+def correlate(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Setting,
+    dilation: Setting,
+    groups: int,
+    mirrored: bool,
+    last: bool,
+) -> torch.Tensor:
+    """A convolution. If `mirrored`, the weight's taps are reversed and its two kinds of channel change places."""
+    if mirrored:
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.ndim)))
+    zeros = [0] * len(stride)
+    return _formatted(torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups), last)
+
+
+@OwnOp
+def weight_gradient(
+    grad: torch.Tensor, x: torch.Tensor, size: Setting, stride: Setting, dilation: Setting, groups: int, last: bool
+) -> torch.Tensor:
+    weight, zeros = x.new_empty((grad.shape[1], x.shape[1] // groups, *size)), [0] * len(size)
+    settings = stride, zeros, dilation, False, zeros, groups
+    return _formatted(aten.convolution_backward(grad, x, weight, None, *settings, [False, True, False])[1], last)
+
+
+@OwnOp
+def overlap_add(
+    patches: torch.Tensor, plane: Shape, size: Setting, stride: Setting, padding: Setting, dilation: Setting, last: bool
+) -> torch.Tensor:
+    """Adds each window's patch into an image. The channels of `patches` are pairs of a channel and a tap."""
+    patches, places = patches.unflatten(1, (-1, *size)), patches.shape[2:]
+    room = [length + 2 * pad for length, pad in zip(plane, padding)]
+    total = patches.new_zeros((*patches.shape[:2], *room))
+    for tap in itertools.product(*map(range, size)):
+        steps = zip(tap, dilation, places, stride)
+        total[..., *(slice(t * d, t * d + n * s, s) for t, d, n, s in steps)] += patches[:, :, *tap]
+    return _formatted(total[..., *(slice(pad, pad + length) for length, pad in zip(plane, padding))], last)
+
+
+def _pixel(places: Sequence[Index], taps: Sequence[Index], stride: Setting, dilation: Setting) -> list[Index]:
+    return [place * step + tap * gap for place, tap, step, gap in zip(places, taps, stride, dilation)]
+
+
+def _indices(variables: Sequence[Var]) -> list[Index]:
+    return [var.index for var in variables]
+
+
+@primitive(correlate, kind=Kind.MATMUL)
+class Correlate:
+    """Output channels are the rows, and pixels the columns."""
+
+    @staticmethod
+    def rule(call: Call, x: TensorType, weight: TensorType, bias: TensorType | None, *settings: Any) -> TensorType:
+        stride, dilation, groups, mirrored, last = settings
+        plane = Window.of(x.ndim - 2, weight.shape[2:], stride, [0], dilation).positions(x.shape)
+        channels = weight.shape[1] * groups if mirrored else weight.shape[0]
+        return strides.formatted(x.dtype, (x.shape[0], channels, *plane), last)
+
+    @staticmethod
+    def element(at: At, x: Operand, weight: Operand, bias: Operand | None, *settings: Any) -> Scalar:
+        stride, dilation, groups, mirrored, _ = settings
+        image, channel, *place = at.point
+        variables = [at.new_var(size) for size in (x.shape[1] // groups, *weight.shape[2:])]
+        (source, *taps), per_group = _indices(variables), at.type.shape[1] // groups
+        incoming = channel // per_group * variables[0].extent + source
+        if mirrored:
+            factor = weight[incoming, channel % per_group, *taps]
+            taps = [size - 1 - tap for size, tap in zip(weight.shape[2:], taps)]
+        else:
+            factor = weight[channel, source, *taps]
+        dtype = working_dtype(x.dtype)
+        total = dot(variables, factor.to(dtype), x[image, incoming, *_pixel(place, taps, stride, dilation)].to(dtype))
+        return (total if bias is None else total + bias[[channel]].to(dtype)).to(x.dtype)
+
+    @staticmethod
+    def tiling(at: At, x: Operand, weight: Operand, bias: Operand | None, *settings: Any) -> Tiling:
+        images, channels, *plane = at.type.shape
+        groups = settings[2]
+        image, group, row, column = map(at.new_var, (images, groups, channels // groups, math.prod(plane)))
+        pixel = locate(column.index, plane, dense_strides(plane))
+        return Tiling((image, group), row, column, (image.index, group.index * row.extent + row.index, *pixel))
+
+
+@primitive(weight_gradient, kind=Kind.MATMUL)
+class WeightGradient:
+    """Output channels are the rows, and the depth is every pixel of every image."""
+
+    @staticmethod
+    def rule(call: Call, grad: TensorType, x: TensorType, size: Setting, *settings: Any) -> TensorType:
+        *_, groups, last = settings
+        return strides.formatted(x.dtype, (grad.shape[1], x.shape[1] // groups, *size), last)
+
+    @staticmethod
+    def element(at: At, grad: Operand, x: Operand, size: Setting, *settings: Any) -> Scalar:
+        stride, dilation, groups, _ = settings
+        channel, source, *taps = at.point
+        variables = [at.new_var(extent) for extent in (grad.shape[0], *grad.shape[2:])]
+        (image, *place), dtype = _indices(variables), working_dtype(x.dtype)
+        incoming = channel // (grad.shape[1] // groups) * at.type.shape[1] + source
+        sample = x[image, incoming, *_pixel(place, taps, stride, dilation)]
+        return dot(variables, grad[image, channel, *place].to(dtype), sample.to(dtype)).to(x.dtype)
+
+    @staticmethod
+    def tiling(at: At, grad: Operand, x: Operand, size: Setting, *settings: Any) -> Tiling:
+        (channels, *rest), groups = at.type.shape, settings[2]
+        group, row, column = map(at.new_var, (groups, channels // groups, math.prod(rest)))
+        order = [dim - 1 for dim in at.type.order if dim]
+        inner = locate(column.index, rest, dense_strides(rest, order))
+        return Tiling((group,), row, column, (group.index * row.extent + row.index, *inner))
+
+
+@primitive(overlap_add, kind=Kind.REDUCTION)
+class OverlapAdd:
+    @staticmethod
+    def rule(call: Call, patches: TensorType, plane: Shape, size: Setting, *settings: Any) -> TensorType:
+        shape = (patches.shape[0], patches.shape[1] // math.prod(size), *plane)
+        return strides.formatted(patches.dtype, shape, settings[-1])
+
+    @staticmethod
+    def element(at: At, patches: Operand, plane: Shape, *settings: Any) -> Scalar:
+        window = Window.of(len(plane), *settings[:4])
+        variables, place, tap, holds = window.cover(at, patches.shape[2:])
+
+        def patch(last_tap: Index) -> Scalar:
+            channel = combine([at.point[1], *tap[:-1], last_tap], dense_strides([at.type.shape[1], *window.size]))
+            return patches[at.point[0], channel, *place]
+
+        if window.stride[-1] != 2 or window.dilation[-1] != 1:
+            return reduce("add", variables, masked(holds, patch(tap[-1]), 0))
+        # Even and odd pixels take different taps. Read apart, each is a run of memory instead of a gather.
+        even = variables[-1].index * 2
+        is_odd = nonneg(tap[-1] - even - 1)
+        term = masked(holds & ~is_odd, patch(even), 0)
+        if window.size[-1] > 1:
+            term = where(is_odd, masked(holds & is_odd, patch(even + 1), 0), term)
+        return reduce("add", variables, term)
+
+
+def matrix_sizes(op: Any, result: TensorType, args: Sequence[Any]) -> Shape:
+    """The rows and columns of each matrix in the result of a matmul primitive."""
+    if op is correlate or op is weight_gradient:
+        channels, *rest = result.shape[op is correlate :]
+        return channels // args[5], math.prod(rest)
+    return result.shape[-2:]

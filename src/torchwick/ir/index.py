@@ -172,6 +172,11 @@ class Index(metaclass=Interned):
             return None
         return next((factor for atom, factor in self.terms if atom is var), 0)
 
+    def is_contiguous(self, var: Var) -> bool:
+        """Whether steps of `var` move it by one, or not at all."""
+        stride = self.stride(var)
+        return type(stride) is int and stride in (0, 1)
+
     def is_uniform(self, var: Var, count: int) -> bool:
         """Whether it keeps one value over each run of `count` steps of `var` that starts at a multiple of `count`."""
 

@@ -40,6 +40,7 @@ class Scalar(metaclass=Interned):
     index     an `Index`, as a number; `nonneg` tests one
     load      (source, point): an element of a tensor or, once scheduled, a cell of a buffer. Its arg is its mask.
     reduce    (kind, variables); `dot` is a sum of products that keeps its two factors apart
+    stored    none: it is its first arg, which is also stored where its second, a load, points
     call      the name of a function of the C math library
     """
 

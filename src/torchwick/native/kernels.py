@@ -25,6 +25,11 @@ class Kernel:
     def expressions(self) -> dict[str, Scalar]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Scalar)}
 
+    @property
+    def serial_loops(self) -> int:
+        """How many of its variables cannot be split between threads."""
+        return 0
+
     def further_places(self) -> dict[str, Scalar]:
         """Where it stores its other results, if it has any that are needed."""
         return {name: place for name, place in self.expressions().items() if name.endswith("_place")}
@@ -53,6 +58,20 @@ class Loops(Kernel):
 @dataclass(frozen=True)
 class Scan(Kernel):
     """Stores the running sum of `value` along the last variable."""
+
+    serial_loops = 1
+
+
+@dataclass(frozen=True)
+class Scatter(Kernel):
+    """`place` comes from data. The first `ordered` variables may come to one place twice."""
+
+    ordered: int
+    adds: bool
+
+    @property
+    def serial_loops(self) -> int:
+        return self.ordered
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from torchwick.ops import (
     pooling,
     rearranging,
     reductions,
+    scattering,
     special,
     views,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "pooling",
     "rearranging",
     "reductions",
+    "scattering",
     "special",
     "views",
 ]

@@ -35,6 +35,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()  # its element holds one `dot`
     ATTENTION = enum.auto()
     SCAN = enum.auto()
+    SCATTER = enum.auto()  # copies its first operand, and writes to the copy at computed positions
     EFFECT = enum.auto()  # a write or a check
 
 

@@ -15,7 +15,8 @@ from torchwick.native.codegen.builder import Builder, Function, Integer
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.matmul import emit_matmul
 from torchwick.native.codegen.nests import emit_loops, emit_scan
-from torchwick.native.kernels import AttentionBackward, AttentionForward, Kernel, Loops, Matmul, Scan
+from torchwick.native.codegen.scatter import emit_scatter
+from torchwick.native.kernels import AttentionBackward, AttentionForward, Kernel, Loops, Matmul, Scan, Scatter
 from torchwick.native.schedule.memory import aligned
 from torchwick.native.schedule.pipeline import ARENA, FLAG, Schedule
 from torchwick.native.target import CACHE_LINE, Target
@@ -27,6 +28,7 @@ _LARGEST_STACK_ARENA = 16_384
 _EMITTERS: dict[type, Callable[[Emitter, Any, bool], None]] = {
     Loops: emit_loops,
     Scan: emit_scan,
+    Scatter: emit_scatter,
     Matmul: emit_matmul,
     AttentionForward: emit_attention,
     AttentionBackward: emit_attention_backward,
@@ -54,7 +56,7 @@ class Entry(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def kernel_code(kernel: Kernel, slots: int, target: Target) -> KernelCode:
     emitter, work = Emitter(slots, target), kernel.work
-    parallel = not known_at_most(work, _WORTH_SHARING - 1) and len(kernel.variables) > isinstance(kernel, Scan)
+    parallel = not known_at_most(work, _WORTH_SHARING - 1) and len(kernel.variables) > kernel.serial_loops
     _EMITTERS[type(kernel)](emitter, kernel, parallel)
     function = emitter.builder.finish(type(kernel).__name__.lower())
     return KernelCode(function, emitter.scratch_bytes, work, parallel, emitter.builder.numbers)

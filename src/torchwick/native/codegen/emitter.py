@@ -143,6 +143,9 @@ class Emitter:
         op, instructions = scalar.op, Instructions(self.builder, lanes)
         if op == "load":
             return instructions.loaded(self._load(scalar, lanes), scalar.dtype)
+        if op == "stored":
+            self.store(scalar.args[1], scalar.args[0])
+            return self.value(scalar.args[0], lanes)
         if op == "number":
             return instructions.bitcast(self.builder.given(scalar.detail), torch.int64, scalar.dtype)
         if scalar.bound:

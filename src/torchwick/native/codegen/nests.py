@@ -97,7 +97,7 @@ def _store_transposed(
             emitter.store_register(place, builder.emit(f"load {type}, ptr {row}, align 1"))
 
 
-def _shared_ranges(emitter: Emitter, candidates: Sequence[Var], steps: Mapping[Var | None, int]) -> Ranges:
+def shared_ranges(emitter: Emitter, candidates: Sequence[Var], steps: Mapping[Var | None, int]) -> Ranges:
     """Splits one loop between the threads: the outermost that is long enough, or else the longest."""
     builder = emitter.builder
     passes = {var: builder.divide_up(var.extent, steps.get(var, 1)) for var in candidates}
@@ -126,7 +126,7 @@ def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:
         # Splitting a loop inside a reduction's would have every thread repeat the reduction.
         reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]
         candidates = [var for var in nest.order if all(var in outer for outer in reductions)]
-        ranges = _shared_ranges(emitter, candidates or nest.order, dict.fromkeys((nest.along, nest.across), nest.lanes))
+        ranges = shared_ranges(emitter, candidates or nest.order, dict.fromkeys((nest.along, nest.across), nest.lanes))
     if nest.along is None or nest.along is not nest.order[-1] or nest.across is not None:
         emit_nest(emitter, nest, kernel.place, kernel.value, ranges)
         return
@@ -141,7 +141,7 @@ def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:
 
 def emit_scan(emitter: Emitter, kernel: Scan, parallel: bool) -> None:
     *outer, along = kernel.variables
-    ranges = _shared_ranges(emitter, outer, {}) if parallel else {}
+    ranges = shared_ranges(emitter, outer, {}) if parallel else {}
     instructions, dtype = Instructions(emitter.builder, 0), kernel.value.dtype
     with contextlib.ExitStack() as loops:
         for var in outer:

@@ -18,11 +18,20 @@ from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
 from torchwick.ir.scalar import Scalar, load
 from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
-from torchwick.native.kernels import Attention, AttentionBackward, AttentionForward, Kernel, Loops, Matmul, Scan
+from torchwick.native.kernels import (
+    Attention,
+    AttentionBackward,
+    AttentionForward,
+    Kernel,
+    Loops,
+    Matmul,
+    Scan,
+    Scatter,
+)
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.tails import Tail, find_tails
 from torchwick.native.views import Roots, point_in_root
-from torchwick.ops import own
+from torchwick.ops import bits, own
 from torchwick.ops.attention import Pulling
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 
@@ -104,6 +113,8 @@ class Fusion:
             self._add_matmul(value, self._tails[value])
         elif node.op is own.overwrite:
             self._add_overwrite(node)
+        elif PRIMITIVES[node.op].kind is Kind.SCATTER:
+            self._add_scatter(node)
         elif node.op is aten.cat.default:
             self._add_concatenation(node)
         else:
@@ -115,9 +126,9 @@ class Fusion:
         plan, kind = reads[0][0], PRIMITIVES[node.op].kind
         if plan.tail is not None and value in plan.tail.inner:
             return True
-        if value in self._tails or value in self._copies or kind in (Kind.SCAN, Kind.EFFECT):
+        if value in self._tails or value in self._copies or kind in (Kind.SCAN, Kind.SCATTER, Kind.EFFECT):
             return False
-        if not node.inputs or node.op is aten.full_like.default:
+        if not node.inputs or node.op in (aten.full_like.default, bits.unpack_bits):
             return True
         if len(reads) > _MOST_READS or any(len(reader.inlined) > _MOST_INLINED for reader, _ in reads):
             return False
@@ -127,6 +138,8 @@ class Fusion:
             return False
         if node.op is aten.cat.default and len(node.inputs) > _MOST_INLINED_PARTS:
             return False
+        if kind is Kind.POINTWISE and known_equal(value.type.numel, 1):
+            return True
         if kind in (Kind.REDUCTION, Kind.MATMUL):
             point = reads[0][1].indices
             inside = all(index.is_within(size) for index, size in zip(point, value.type.shape))
@@ -154,7 +167,7 @@ class Fusion:
             return
         copy, write = self._copies[value]
         for reader, read in reads:
-            in_step = reader is write and read.indices == write.kernel.place.indices
+            in_step = reader is write and isinstance(write.kernel, Loops) and read.indices == write.kernel.place.indices
             if reader is not copy and not in_step and self._backwards[reader] <= self._backwards[write]:
                 return
         self.homes[value] = copy.kernel.place.detail[0]
@@ -171,6 +184,8 @@ class Fusion:
         for name, expression in kernel.expressions().items():
             if name != "place" and name not in kernel.further_places():
                 self._note_reads(plan, expression)
+        for position in (data for index in kernel.place.indices for data in index.data()):
+            self._note_reads(plan, position)
         return plan
 
     def _add_plain(self, node: Node, value: Value) -> None:
@@ -215,9 +230,16 @@ class Fusion:
     def _add_overwrite(self, node: Node) -> None:
         base, source, strides, offset = node.args
         region = node.result.type.viewed(source.type.shape, strides, offset)
-        write = self._copy(Plan(), source, node.result, region)
-        copy = self._copy(Plan(), base, node.result)
-        root = self._roots[base]
+        self._start_from(base, node.result, self._copy(Plan(), source, node.result, region))
+
+    def _add_scatter(self, node: Node) -> None:
+        plan = Plan()
+        ordered, independent, point, value, adds = self._element(plan, node.result, ())
+        kernel = Scatter((*ordered, *independent), self._read(node.result, point), value, len(ordered), adds)
+        self._start_from(node.args[0], node.result, self._add(plan, kernel))
+
+    def _start_from(self, base: Value, result: Value, write: Plan | None) -> None:
+        copy, root = self._copy(Plan(), base, result), self._roots[base]
         if write and copy and known_equal(base.type, root.type) and root not in self._inputs:
             self._copies.setdefault(root, (copy, write))
 

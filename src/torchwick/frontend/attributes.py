@@ -79,7 +79,7 @@ def _native_lookup(vm: Interpreter, definer: type, owner: Any, name: str) -> Any
         raise Unsupported(f"attributes of `{name_of(definer)}` objects come from native code")
     cls = vm.classes.type_of(owner)
     inherited = vm.classes.lookup(cls, name)
-    if inherited is not MISSING and _is_data_descriptor(vm, inherited):
+    if inherited is not MISSING and is_data_descriptor(vm, inherited):
         return bind(vm, inherited, owner, cls)
     if definer is type:
         if (own := vm.classes.lookup(owner, name)) is not MISSING:
@@ -124,7 +124,7 @@ def instance_dict(vm: Interpreter, owner: Any) -> Any:
     return vm.heap.read_field(owner, field)
 
 
-def _is_data_descriptor(vm: Interpreter, attribute: Any) -> bool:
+def is_data_descriptor(vm: Interpreter, attribute: Any) -> bool:
     kind = type(attribute)
     if kind in _BINDS_INSTANCE or vm.classes.lookup(kind, "__get__") is MISSING:
         return False

@@ -129,9 +129,9 @@ def differs(first: Any, second: Any) -> Any:
 def cached_attribute(descriptor: Any, instance: Any, owner: type | None = None) -> Any:
     if instance is None:
         return descriptor
-    if descriptor.attrname not in vars(instance):
-        vars(instance)[descriptor.attrname] = descriptor.func(instance)
-    return vars(instance)[descriptor.attrname]
+    if descriptor.attrname not in instance.__dict__:
+        instance.__dict__[descriptor.attrname] = descriptor.func(instance)
+    return instance.__dict__[descriptor.attrname]
 
 
 def forward_only(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _TANGLED = ("forbidden", "a loop on a tensor has more than one way out")
+_YIELDS = ("forbidden", "a generator yields inside a branch on a tensor")
 _DTYPES = {bool: torch.int64, int: torch.int64, float: torch.float64}
 
 
@@ -55,7 +56,8 @@ def branch(vm: Interpreter, frame: Frame, test: FakeTensor, targets: dict[bool, 
 
 def _run_path(vm: Interpreter, frame: Frame, variables: dict[str, Any], start: int, patches: dict[Any, Any]) -> Frame:
     """The copy ends with its result, or None, on top of its stack."""
-    steps = [patches.get(position, step) for position, step in enumerate(frame.program.instructions)]
+    steps = [_YIELDS if step[0] == "suspend" else step for step in frame.program.instructions]
+    steps = [patches.get(position, step) for position, step in enumerate(steps)]
     program = dataclasses.replace(frame.program, instructions=steps)
     path = Frame(frame.code, program, frame.globals, frame.builtins, dict(variables), list(frame.stack), start)
     result = vm.run(path)

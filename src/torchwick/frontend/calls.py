@@ -7,7 +7,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, markers
+from torchwick.frontend import attributes, markers, spelling
 from torchwick.frontend.decoder import decode
 from torchwick.frontend.frames import Frame, bind_arguments
 from torchwick.frontend.library import HANDLERS, call_native
@@ -22,6 +22,8 @@ _FUNCTION_FIELDS = vars(types.FunctionType)
 def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool = False) -> Any:
     while type(function) is types.MethodType:
         function, args = function.__func__, (function.__self__, *args)
+    if resumable and vm.spells_out and (plain := spelling.of_call(vm, function, args, kwargs)):
+        return call(vm, *plain, resumable)
     if handler := HANDLERS.get(id(function)):
         vm.heap.pin(function)
         result = handler.run(vm, *args, **kwargs)
@@ -33,7 +35,7 @@ def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if kind is types.FunctionType:
         return call_python(vm, function, args, kwargs, resumable)
     if kind is types.BuiltinFunctionType or kind in NATIVE_METHOD_TYPES:
-        return call_native(vm, function, args, kwargs)
+        return call_native(vm, function, args, kwargs, resumable and vm.spells_out)
     method = attributes.special_method(vm, function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{vm.classes.type_of(function).__name__}' object is not callable"))

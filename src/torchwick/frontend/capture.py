@@ -46,6 +46,7 @@ class GivenUp:
     check: Check  # passes for the calls that would get as far
     reason: Unsupported
     exits: list[int] = dataclasses.field(default_factory=list)
+    spell_from: int | None = None
 
 
 @dataclass
@@ -64,13 +65,24 @@ def capture(start: Start, plan: Plan, *, may_break: bool, trusts_errors: bool = 
             outcome = _attempt(start, plan := dataclasses.replace(plan, defers_text=False))
         if isinstance(outcome, Captured) or not may_break or (isinstance(outcome, Raises) and trusts_errors):
             return outcome
-        for time in [] if isinstance(outcome.reason, Uncapturable) else outcome.exits:
-            if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
-                piece.broken_by = outcome.reason.without_frames()
+        if isinstance(outcome.reason, Uncapturable):
+            return outcome
+        if outcome.spell_from is not None:
+            spelled_out = dataclasses.replace(plan, spell_from=outcome.spell_from)
+            nearer = _attempt(start, spelled_out)
+            if piece := nearer if isinstance(nearer, Captured) else _stopping_short(start, spelled_out, nearer):
                 return piece
-        return outcome
+        return _stopping_short(start, plan, outcome) or outcome
     finally:
         plan.history.end_capture()
+
+
+def _stopping_short(start: Start, plan: Plan, failure: GivenUp) -> Captured | None:
+    for time in failure.exits:
+        if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
+            piece.broken_by = failure.reason.without_frames()
+            return piece
+    return None
 
 
 def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
@@ -83,11 +95,11 @@ def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
                 result = Suspension(stopped.frames, stopped.handling)
         return _finish(vm, result)
     except Unsupported as unsupported:
-        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [])
+        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [], vm.spell_from)
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None
-        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [])
+        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [], vm.spell_from)
 
 
 def _text_of(error: BaseException) -> str:

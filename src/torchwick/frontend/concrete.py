@@ -15,14 +15,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torchwick.frontend import instructions
+from torchwick.frontend import instructions, spelled
 from torchwick.frontend.classes import Classes
 from torchwick.frontend.frames import Frame, Suspension
-from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.machine import Machine
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import MISSING, Raised, natively
+from torchwick.frontend.values import MISSING, Raised, natively, raising
 from torchwick.pysource import FunctionWriter
 
 
@@ -110,20 +109,8 @@ def _while_handling(error: BaseException | None, function: Callable[..., Any], *
         return function(*args)
 
 
-def _raising(run: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return run(*args)
-    except Raised as raised:
-        error = raised.error
-    context = error.__context__
-    try:
-        raise error
-    finally:
-        error.__context__ = context
-
-
 def finish_plainly(suspension: Suspension) -> Any:
-    return _raising(Concrete(suspension.handling).resume, suspension.frames)
+    return raising(Concrete(suspension.handling).resume, suspension.frames)
 
 
 def take_one_step(suspension: Suspension) -> None:
@@ -133,38 +120,17 @@ def take_one_step(suspension: Suspension) -> None:
         vm.frame = frames[-1]
         try:
             vm.step(frames[-1])
-        except Raised as raised:
+        except Raised as escaped:
+            raised = escaped
             while frames and not vm.unwind(frames[-1], raised):
-                frames.pop()
+                generator = frames.pop().generator
+                raised = generator.fail(vm, raised) if generator else raised
             if not frames:
-                raise
+                raise raised from None
 
     vm = Concrete(suspension.handling)
-    _raising(step, suspension.frames)
+    raising(step, suspension.frames)
     suspension.handling = vm.handling
-
-
-def real_generator(frame: Frame, resumptions: int, handling: BaseException | None) -> Any:
-    """One of CPython's own, which passes everything on to the frame."""
-
-    def relay() -> Any:
-        item, is_waiting = None, bool(resumptions)
-        method: Callable[[Any], Any]
-        while True:
-            try:
-                method, argument = ours.send, (yield item) if is_waiting else None
-            except BaseException as error:
-                method, argument = ours.throw, error
-            try:
-                item, is_waiting = _raising(method, argument), True
-            except StopIteration as stop:
-                return stop.value
-
-    ours, real = Generator(Concrete(), frame, resumptions, handling), relay()
-    real.__name__, real.__qualname__ = frame.code.co_name, frame.code.co_qualname
-    if resumptions:
-        next(real)
-    return real
 
 
 # The instructions that take care over older objects, done plainly.
@@ -247,12 +213,18 @@ def _import_from(vm: Concrete, frame: Frame, name: str) -> None:
     frame.stack.append(vm.call(importlib.import_module, f"{module.__name__}.{name}") if found is MISSING else found)
 
 
+def _delegate(vm: Concrete, frame: Frame, _: int) -> None:
+    sent = frame.stack.pop()
+    frame.receive(vm.call(spelled.advance, frame.stack[-1], sent))
+
+
 def _exit_with_exception(vm: Concrete, frame: Frame, depth: int) -> None:
     error = frame.stack[-1]
     frame.stack.append(vm.call(frame.stack[-depth], type(error), error, error.__traceback__))
 
 
 _PLAIN: dict[str, Any] = {
+    "pop": lambda vm, frame, _: frame.stack.__delitem__(-1),
     "get_attribute": _applying(getattr, 1, takes_arg=True),
     "set_attribute": _applying(lambda value, owner, name: setattr(owner, name, value), 2, takes_arg=True, pushes=False),
     "delete_attribute": _applying(delattr, 1, takes_arg=True, pushes=False),
@@ -278,6 +250,8 @@ _PLAIN: dict[str, Any] = {
     "jump_if_false": _jumping_if(False),
     "next_or_pad": _looping(pops=0),
     "next_or_pop": _looping(pops=2),
+    "send": _delegate,
+    "send_or_pop": _delegate,
     "call_unpacked": _call_unpacked,
     "import_module": _import_module,
     "import_from": _import_from,

@@ -27,12 +27,30 @@ class Frame:
     is_resumable: bool = False  # what it returns goes straight onto its caller's stack, and so on up to the first frame
     started_at: int | None = None  # the interpreter's clock when its present instruction began
     namespace: dict[str, Any] = field(default_factory=dict)  # of a class statement
+    generator: Any = None  # the one whose frame this is, while it runs
 
     def pop(self, count: int) -> list[Any]:
         start = len(self.stack) - count
         values = self.stack[start:]
         del self.stack[start:]
         return values
+
+    def receive(self, result: Any) -> None:
+        """Ends the present instruction, given the result of the call that it made."""
+        op, arg = self.program.instructions[self.position - 1]
+        if op.startswith("jump_if"):
+            self.position = arg if result == (op == "jump_if_true") else self.position
+        elif op.startswith(("next_or", "send")):
+            has_ended, value = result
+            self.stack.append(MISSING if has_ended and op.startswith("next_or") else value)
+            if has_ended:
+                self.position = arg
+                if op.endswith("or_pop"):
+                    self.stack[-2:] = [value] if op == "send_or_pop" else []
+        elif op.startswith("unpack"):
+            self.stack += reversed(result)
+        elif not op.startswith(("set_", "delete_", "collect")):
+            self.stack.append(result)
 
     def implicit_super_arguments(self, contents: Callable[[Any], Any]) -> tuple[Any, ...]:
         """What `super()` means here. `contents` reads a cell."""

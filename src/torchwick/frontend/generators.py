@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchwick.frontend.frames import Frame
@@ -19,12 +20,30 @@ _FINDS_A_HANDLER = (
 )
 
 
+Progress = tuple[int, BaseException | None, BaseException | None, bool]
+
+
 class Generator:
     """It is also a real iterator, so `zip`, `tuple` and their kin can drive it."""
 
-    def __init__(self, vm: Machine, frame: Frame, resumptions: int = 0, handling: BaseException | None = None) -> None:
-        self._vm, self.frame = vm, frame
-        self.resumptions, self.handling, self._running = resumptions, handling, False
+    def __init__(self, vm: Machine, frame: Frame) -> None:
+        self._vm, self.frame, self.resumptions = vm, frame, 0
+        self.handling: BaseException | None = None  # while it is suspended
+        self.outer: BaseException | None = None  # what its caller is handling, while it runs
+        self.relay: Callable[[], Any] = lambda: None  # gives the generator of CPython's that stands for it
+        self.held: Any = None  # the relay, while a break interrupts the frame: CPython would close an unused one
+
+    @property
+    def is_running(self) -> bool:
+        return self.frame.generator is not None
+
+    @property
+    def may_clean_up(self) -> bool:
+        return not self.frame.finished and ("begin_handler", None) in self.frame.program.instructions
+
+    @property
+    def progress(self) -> Progress:
+        return min(self.resumptions, 1), self.handling, self.outer, self.is_running
 
     def __iter__(self) -> Generator:
         return self
@@ -37,19 +56,21 @@ class Generator:
                 raise StopIteration from None
             raise
 
-    def send(self, value: Any) -> Any:
+    def send(self, value: Any, resumable: bool = False) -> Any:
         if value is not None and not self.resumptions:
             raise Raised(TypeError("can't send non-None value to a just-started generator"))
         if self.frame.finished:
             raise Raised(StopIteration())
-        if self._running:  # before its stack is touched
+        if self.is_running:  # before its stack is touched
             raise Raised(ValueError("generator already executing"))
         self.frame.stack.append(value)
-        return self._resume(None)
+        return self._resume(None, resumable)
 
-    def throw(self, error: BaseException) -> Any:
+    def throw(self, error: BaseException, resumable: bool = False) -> Any:
         if self.frame.finished:
             raise Raised(error)
+        if self.is_running:
+            raise Raised(ValueError("generator already executing"))
         if self._is_delegating():
             inner = self.frame.stack[-1]
             try:
@@ -60,14 +81,14 @@ class Generator:
             except Raised as raised:
                 error = raised.error
                 if isinstance(error, StopIteration):
-                    return self._resume_after_delegation(error.value)
+                    return self._resume_after_delegation(error.value, resumable)
         self.frame.stack.append(None)
-        return self._resume(error)
+        return self._resume(error, resumable)
 
-    def _resume_after_delegation(self, result: Any) -> Any:
+    def _resume_after_delegation(self, result: Any, resumable: bool) -> Any:
         op, self.frame.position = self.frame.program.instructions[self.frame.position - 2]
         self.frame.stack[-1:] = [result] if op == "send_or_pop" else [None, result]
-        return self._resume(None)
+        return self._resume(None, resumable)
 
     def close(self) -> None:
         try:
@@ -90,25 +111,39 @@ class Generator:
         self.frame.program = dataclasses.replace(program, instructions=allowed)
         self.close()
 
-    def _resume(self, error: BaseException | None) -> Any:
-        if self._running:
-            raise Raised(ValueError("generator already executing"))
-        vm, outer = self._vm, self._vm.handling
-        self.resumptions, self._running = self.resumptions + 1, True
-        vm.handling = self.handling or outer
+    def _resume(self, error: BaseException | None, resumable: bool) -> Any:
+        vm, frame = self._vm, self.frame
+        self.resumptions, frame.generator, frame.is_resumable = self.resumptions + 1, self, resumable
+        self.outer, vm.handling, self.handling = vm.handling, self.handling or vm.handling, None
+        return self.proceed(vm, error)
+
+    def proceed(self, vm: Machine, error: BaseException | None) -> Any:
+        """Runs up to the next item, from a `yield` or from a break."""
         try:
             result = vm.run(self.frame, error)
         except Raised as raised:
-            self.frame.finished = True
-            if isinstance(raised.error, StopIteration):
-                raise Raised(as_runtime_error(raised.error)) from None
-            raise
-        finally:
-            self.handling = None if vm.handling is outer else vm.handling
-            self._running, vm.handling = False, outer
+            raise self.fail(vm, raised) from None
+        self._leave(vm)
         if self.frame.finished:
             raise Raised(StopIteration() if result is None else StopIteration(result))
         return result
+
+    def fail(self, vm: Machine, raised: Raised) -> Raised:
+        """Ends it with an exception that its frame has no handler for. Gives what its caller gets."""
+        self.frame.finished = True
+        self._leave(vm)
+        return Raised(as_runtime_error(raised.error)) if isinstance(raised.error, StopIteration) else raised
+
+    def _leave(self, vm: Machine) -> None:
+        self.handling, vm.handling = None if vm.handling is self.outer else vm.handling, self.outer
+        self.outer = self.frame.generator = self.frame.caller = self.held = None
+
+
+class Snapshot:
+    """Stands for a generator's frame and progress as they are when the capture ends."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
 
 
 def as_runtime_error(stop: StopIteration) -> RuntimeError:

@@ -15,7 +15,7 @@ from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
 from torchwick.frontend.heap import CELL_CONTENTS
 from torchwick.frontend.plain import as_key
-from torchwick.frontend.values import MISSING, Raised, natively
+from torchwick.frontend.values import MISSING, NextItem, Raised, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -45,7 +45,9 @@ def constant(vm: Interpreter, frame: Frame, value: Any) -> None:
 
 @instruction
 def pop(vm: Interpreter, frame: Frame, _: None) -> None:
-    frame.stack.pop()
+    value = frame.stack.pop()
+    if type(value) is types.GeneratorType and (generator := vm.generator_for(value)) and generator.may_clean_up:
+        raise NextItem("a generator is let go of, and only CPython knows whether that closes it")
 
 
 @instruction
@@ -566,4 +568,4 @@ def match_exception(vm: Interpreter, frame: Frame, _: None) -> None:
 @instruction
 def exit_with_exception(vm: Interpreter, frame: Frame, depth: int) -> None:
     error = frame.stack[-1]
-    frame.stack.append(vm.call(frame.stack[-depth], type(error), error, None))
+    frame.stack.append(vm.tail_call(frame.stack[-depth], (type(error), error, None), {}))

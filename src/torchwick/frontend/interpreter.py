@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import types
@@ -15,8 +16,9 @@ from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import BranchMismatch, Location, Unsupported, is_library
-from torchwick.frontend import calls
+from torchwick.frontend import calls, iterators, spelling
 from torchwick.frontend.classes import Classes
+from torchwick.frontend.decoder import decode
 from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator
@@ -25,8 +27,9 @@ from torchwick.frontend.instructions import INSTRUCTIONS
 from torchwick.frontend.machine import Machine
 from torchwick.frontend.modes import Modes
 from torchwick.frontend.peeking import Peeking
+from torchwick.frontend.resuming import generator_behind
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import Uncapturable
+from torchwick.frontend.values import NextItem, Uncapturable
 from torchwick.frontend.varying import History
 
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
@@ -43,6 +46,7 @@ class Plan:
     may_peek: bool = True  # values may be read from tensors, to serve as examples
     defers_text: bool = True  # a number that varies is not put into a string until the string is needed
     stop_at: int | None = None  # by the clock
+    spell_from: int | None = None  # from then on, a break can interrupt any call that `spelling.py` knows
 
 
 class Stopped(BaseException):
@@ -70,10 +74,13 @@ class Interpreter(Machine):
         self.modes = Modes(self.heap)
         self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
+        self.taken_over: dict[Generator, Generator] = {}  # its copies of those that earlier pieces left behind
         self.context: dict[Any, Any] = {}  # for each context variable that the program has set, its latest token
         self.operator_calls: list[tuple[Any, Layer, list[int]]] = []  # those in progress, with their functions
         self.tensor_error: Unsupported | None = None
         self.exits: list[int] | None = None  # once something has gone wrong: where a capture could stop short of it
+        self.spell_from: int | None = None  # and from when spelling out would let it stop nearer to the cause
+        self.spells_out = False
         self.catches = False  # whether the program has `except` clauses of its own
         self._clock = self._steps = self._depth = 0
 
@@ -88,13 +95,21 @@ class Interpreter(Machine):
         """Interprets a function of torchwick's own."""
         return calls.call_python(self, self.heap.constant(body), args, kwargs)
 
+    def generator_for(self, value: Any) -> Generator | None:
+        """None if the value is no generator whose frame is ours."""
+        return value if type(value) is Generator else generator_behind(self, value)
+
     def step(self, frame: Frame) -> bool | None:
         frame.started_at = self._clock
         if self._clock == self.plan.stop_at:
             raise Stopped(self._chain()[::-1], self.handling)
+        if self._clock == self.plan.spell_from:
+            self.spells_out = True
         self._clock += 1
         op, arg = frame.program.instructions[frame.position]
         frame.position += 1
+        if self.spells_out and frame.is_resumable and spelling.run_instruction(self, frame, op, arg):
+            return None
         return INSTRUCTIONS[op](self, frame, arg)
 
     def run(self, frame: Frame, error: BaseException | None = None) -> Any:
@@ -128,11 +143,13 @@ class Interpreter(Machine):
         """The best place to stop is the innermost frame, but a library's insides are not worth compiling in pieces."""
         reason.location = reason.location or self.user_location()
         if self.exits is None:
-            chain = self._chain()
-            while not all(frame.is_resumable and flow_of(frame.code).can_be_resumed for frame in chain):
-                chain.pop(0)
-            chain.sort(key=lambda frame: _is_plumbing(frame.code.co_filename))
-            self.exits = [frame.started_at for frame in chain if frame.started_at is not None]
+            chain = list(itertools.takewhile(_can_be_rebuilt, reversed(self._chain())))
+            resumable = list(itertools.takewhile(lambda frame: frame.is_resumable, chain))
+            if resumable and not all(_is_plumbing(frame, reason, True) for frame in chain[len(resumable) :]):
+                self.spell_from = resumable[-1].started_at
+            resumable.reverse()
+            resumable.sort(key=lambda frame: _is_plumbing(frame, reason, with_modules=self.spells_out))
+            self.exits = [frame.started_at for frame in resumable if frame.started_at is not None]
         return reason
 
     def count_step(self) -> None:
@@ -156,5 +173,13 @@ class Interpreter(Machine):
         return frame.location if frame else None
 
 
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_NUMPY) or (is_library(file) and not file.startswith(_MODULES))
+def _can_be_rebuilt(frame: Frame) -> bool:
+    """One path of a branch on a tensor, which has a program of its own, cannot."""
+    return flow_of(frame.code).can_be_resumed and frame.program == decode(frame.code)
+
+
+def _is_plumbing(frame: Frame, reason: Unsupported, with_modules: bool) -> bool:
+    file = frame.code.co_filename
+    if file == iterators.__file__:  # beside the native iterator that it cannot advance, it may wrap a generator
+        return not isinstance(reason, NextItem)
+    return file.startswith(_NUMPY) or (is_library(file) and (with_modules or not file.startswith(_MODULES)))

@@ -52,9 +52,12 @@ class Machine:
         result, raised = MISSING, None
         for frame in reversed(frames):
             self.frame = frame.caller
-            frame.stack += [] if result is MISSING else [result]
+            if result is not MISSING:
+                frame.receive(result)
             try:
-                result, raised = self.run(frame, raised and raised.error), None
+                error = raised and raised.error
+                result = frame.generator.proceed(self, error) if frame.generator else self.run(frame, error)
+                raised = None
             except Raised as escaped:
                 result, raised = MISSING, escaped
         if raised:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from torchwick.frontend.attributes import find_attribute, special_method
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.plain import by_value
 from torchwick.frontend.shadows import CONTAINERS, container_kind
-from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Counted, Raised, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -40,20 +41,29 @@ def truth(vm: Interpreter, value: Any) -> bool:
     return True
 
 
-def _first_answer(vm: Interpreter, left: Any, right: Any, own: list[str], reflected: str | None) -> Any:
-    """Asks the left operand and then the right, unless the right is a subclass, which gets the first word."""
-    attempts = [(left, name, right) for name in own]
+def operator_attempts(
+    vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = False
+) -> list[tuple[Any, str, Any]]:
+    """The left operand is asked and then the right, unless the right is a subclass, which gets the first word."""
+    attempts = [(left, method, right) for method in ([f"__i{name}__"] if in_place else []) + [f"__{name}__"]]
     left_class, right_class = vm.classes.type_of(left), vm.classes.type_of(right)
-    if reflected:
+    if name in _MIRRORED or left_class is not right_class:
+        reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else f"__r{name}__"
         overrides = vm.classes.lookup(right_class, reflected) is not vm.classes.lookup(left_class, reflected)
         takes_over = right_class is not left_class and vm.classes.is_subclass(right_class, left_class)
-        is_comparison = reflected.strip("_") in _MIRRORED
-        attempts.insert(-1 if takes_over and (overrides or is_comparison) else len(attempts), (right, reflected, left))
-    for owner, name, other in attempts:
-        method = vm.classes.lookup(vm.classes.type_of(owner), name)
-        if method is MISSING or _would_decline(method, other):
-            continue
-        if (result := invoke(vm, owner, name, other)) is not NotImplemented:
+        goes_first = takes_over and (overrides or name in _MIRRORED)
+        attempts.insert(-1 if goes_first else len(attempts), (right, reflected, left))
+    methods = [vm.classes.lookup(vm.classes.type_of(owner), method) for owner, method, _ in attempts]
+    return [
+        attempt
+        for attempt, method in zip(attempts, methods)
+        if method is not MISSING and not _would_decline(method, attempt[2])
+    ]
+
+
+def _first_answer(vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    for owner, method, other in operator_attempts(vm, name, left, right, in_place):
+        if (result := invoke(vm, owner, method, other)) is not NotImplemented:
             return result
     return NotImplemented
 
@@ -79,9 +89,7 @@ def binary(vm: Interpreter, name: str, left: Any, right: Any, in_place: bool = F
         right = by_value(vm, right)
     if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
         return natively(getattr(operator, f"__{name}__"), left, right)
-    own = [f"__i{name}__", f"__{name}__"] if in_place else [f"__{name}__"]
-    same_class = vm.classes.type_of(left) is vm.classes.type_of(right)
-    result = _first_answer(vm, left, right, own, None if same_class else f"__r{name}__")
+    result = _first_answer(vm, name, left, right, in_place)
     return _no_operator(vm, name, left, right) if result is NotImplemented else result
 
 
@@ -98,7 +106,7 @@ def compare(vm: Interpreter, name: str, left: Any, right: Any) -> Any:
         left, right = _fixed_unless_for_a_tensor(left, right)
     if type(left) in ATOM_TYPES and type(right) in ATOM_TYPES:
         return natively(getattr(operator, name), left, right)
-    result = _first_answer(vm, left, right, [f"__{name}__"], f"__{_MIRRORED[name]}__")
+    result = _first_answer(vm, name, left, right)
     if result is NotImplemented and name in ("eq", "ne"):
         return vm.heap.identical(left, right) == (name == "eq")
     return _no_operator(vm, name, left, right) if result is NotImplemented else result
@@ -138,9 +146,17 @@ def get_iterator(vm: Interpreter, iterable: Any) -> Any:
 def is_native_iterator(vm: Interpreter, value: Any) -> bool:
     """An iterator that the capture made out of builtin parts, which is therefore safe to advance."""
     kind = type(value)
-    if kind is Generator or kind is Driven:
+    if kind is Generator or kind is Driven or kind is Counted:
         return True
     return type(vars(kind).get("__next__")) in NATIVE_METHOD_TYPES and vm.heap.older(value) is None
+
+
+def is_interpreted(vm: Interpreter, iterator: Any) -> bool:
+    """Whether advancing it runs Python code that the interpreter can follow."""
+    cls = vm.classes.type_of(iterator)
+    if cls is types.GeneratorType:
+        return vm.generator_for(iterator) is not None
+    return type(vm.classes.lookup(cls, "__next__")) is types.FunctionType
 
 
 def advance(vm: Interpreter, iterator: Any) -> Any:
@@ -172,7 +188,10 @@ class Driven:
 
 def items(vm: Interpreter, iterable: Any) -> Iterator[Any]:
     """An iterator that host code and native code can use."""
-    iterator = get_iterator(vm, iterable)
+    return for_native_code(vm, get_iterator(vm, iterable))
+
+
+def for_native_code(vm: Interpreter, iterator: Any) -> Iterator[Any]:
     return iterator if is_native_iterator(vm, iterator) else Driven(vm, iterator)
 
 

@@ -14,6 +14,7 @@ from torchwick.frontend import numbers, recipes
 from torchwick.frontend.decoder import NULL, Program
 from torchwick.frontend.guards import Source
 from torchwick.frontend.heap import CELL_CONTENTS, Effect, field_or_missing
+from torchwick.frontend.iterators import Imitation
 from torchwick.frontend.library.objects import EMPTY_AT_FIRST
 from torchwick.frontend.resuming import Unread
 from torchwick.frontend.shadows import container_kind
@@ -121,7 +122,7 @@ class Rebuilder:
         if kind is collections.deque:
             return self._call(kind, (), value.maxlen)
         base = next(cls for cls in kind.__mro__ if is_frozen_class(cls))
-        is_ours = kind.__module__.startswith("torchwick.frontend")
+        is_ours = kind.__module__.startswith("torchwick.frontend") and not issubclass(kind, Imitation)
         if (
             is_ours
             or base is collections.deque

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import gc
+import itertools
 import threading
-import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchwick.frontend import protocols
-from torchwick.frontend.concrete import real_generator
+from torchwick.frontend import iterators, protocols, relays
+from torchwick.frontend.concrete import Concrete
 from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame, Suspension
-from torchwick.frontend.generators import Generator
+from torchwick.frontend.generators import Generator, Progress, Snapshot
 from torchwick.frontend.plain import DICT_VIEWS
-from torchwick.frontend.values import Later, Super, Token
+from torchwick.frontend.values import Counted, Later, Super, Token
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -35,23 +34,64 @@ def _set_after(earlier: Any, variable: contextvars.ContextVar[Any], value: Any) 
     return variable.set(value)
 
 
+def _suspension(frames: list[Frame], handling: BaseException | None, running: Any) -> Suspension:
+    """Making the generators that are running ties them to their frames."""
+    return Suspension(frames, handling)
+
+
+def _frame(*parts: Any) -> Frame:
+    return Frame(*parts[:-1], finished=parts[-1])  # type: ignore[misc]
+
+
+def _state_of(frame: Frame) -> tuple[Any, ...]:
+    if frame.finished:
+        return {}, [], frame.position, True
+    flow, last = flow_of(frame.code), frame.position - 1
+    live = flow.live(frame.position)
+    if frame.program.instructions[last][0].startswith(("jump_if", "next_or", "send")):  # it may still jump
+        live |= flow.live(last)
+    if handler := frame.program.handler_at(last):  # or raise
+        live |= flow.live(handler.target)
+    return {name: held for name, held in dict.items(frame.locals) if name in live}, frame.stack, frame.position, False
+
+
+def _real_generator(frame: Frame, progress: Progress) -> Any:
+    return relays.real_generator(Concrete(), frame, progress)
+
+
+def _advanced(kind: Any, taken: int, args: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
+    iterator = kind(*args, **dict(options))
+    next(itertools.islice(iterator, taken, taken), None)
+    return iterator
+
+
+def _zip(sources: tuple[Any, ...], strict: bool) -> Any:
+    return zip(*sources, strict=strict)
+
+
+_ORIGINALS: dict[type, Any] = {
+    iterators.Enumerate: lambda it: (enumerate, (it.source, it.count)),
+    iterators.Zip: lambda it: (_zip, (it.sources, it.strict)),
+    iterators.Map: lambda it: (map, (it.function, *it.sources)),
+    iterators.Filter: lambda it: (filter, (it.test, it.source)),
+}
+
+
 def recipe_for(vm: Interpreter, value: Any) -> Recipe | None:
     kind = type(value)
     if kind is Suspension:
-        return Recipe(Suspension, (value.frames, value.handling))
+        running = tuple(frame.generator for frame in value.frames if frame.generator in vm.generators)
+        return Recipe(_suspension, (value.frames, value.handling, running))
     if kind is Frame:
-        live = flow_of(value.code).live(value.position)
-        variables = {name: held for name, held in dict.items(value.locals) if name in live}
-        return Recipe(
-            Frame, (value.code, value.program, value.globals, value.builtins, variables, value.stack, value.position)
-        )
+        return Recipe(_frame, (value.code, value.program, value.globals, value.builtins, *_state_of(value)))
     if kind is Generator:
-        is_spent = value.frame.finished
-        return (
-            Recipe(iter, ((),))
-            if is_spent
-            else Recipe(real_generator, (value.frame, value.resumptions, value.handling))
-        )
+        return Recipe(_real_generator, (value.frame, value.progress))
+    if kind is Snapshot:
+        return Recipe(_same, ((value.generator.frame, value.generator.progress),))
+    if kind is Counted:
+        return Recipe(_advanced, (type(value.iterator), value.taken, value.args, tuple(value.kwargs.items())))
+    if kind in _ORIGINALS and vm.plan.stop_at is None:  # the call has ended, so the native kind will do
+        return Recipe(*_ORIGINALS[kind](value))
     if kind is Later:
         return Recipe(value.function, value.args)
     if kind is Token:
@@ -60,8 +100,6 @@ def recipe_for(vm: Interpreter, value: Any) -> Recipe | None:
         return Recipe(super, (value.start, value.instance))
     if kind is protocols.Driven:
         return Recipe(_same, (value.iterator,))
-    if kind is functools.partial and value.func == vm.call:
-        return Recipe(_same, value.args)
     if kind is type(threading.Lock()) and not value.locked():
         return Recipe(threading.Lock, ())
     if issubclass(kind, DICT_VIEWS):
@@ -72,10 +110,7 @@ def recipe_for(vm: Interpreter, value: Any) -> Recipe | None:
 
 def _iterator_recipe(vm: Interpreter, iterator: Any) -> Recipe | None:
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # `itertools` warns about this before Python 3.14, and then refuses
-            function, args, *state = iterator.__reduce__()
+        function, args, *state = iterator.__reduce__()
     except TypeError:
         return None
     return Recipe(function, tuple(map(vm.heap.owner_of_copy, args)), *state[:1])

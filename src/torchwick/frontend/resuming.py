@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchwick.frontend import relays
 from torchwick.frontend.concrete import finish_plainly
 from torchwick.frontend.decoder import NULL
 from torchwick.frontend.frames import Frame, Suspension
+from torchwick.frontend.generators import Generator, Snapshot
 from torchwick.frontend.guards import ARGS, KWARGS, Source
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.values import MISSING
@@ -45,7 +47,47 @@ class Resumption(NamedTuple):
 
     def interpret(self, vm: Interpreter) -> Any:
         vm.handling = vm.heap.adopt(self.kwargs, Source(KWARGS, "exception"))
-        return vm.resume([_adopted(vm.heap, frame, f"{ARGS}[{depth}]") for depth, frame in enumerate(self.args)])
+        frames = []
+        for depth, frame in enumerate(self.args):
+            if frame.generator:
+                frames.append(_taken_over(vm, frame.generator, Source(f"{ARGS}[{depth}].generator", "")).frame)
+            else:
+                frames.append(_adopted(vm.heap, frame, f"{ARGS}[{depth}]"))
+        return vm.resume(frames)
+
+
+def generator_behind(vm: Interpreter, real: Any) -> Generator | None:
+    """The capture's copy of a generator that an earlier piece left behind. None for one that CPython runs."""
+    older, ours = vm.heap.older(real), relays.behind(real)
+    if older is None or ours is None:
+        return None
+    return _taken_over(vm, ours, vm.heap.guards.applied(relays.behind, older.source))
+
+
+def _taken_over(vm: Interpreter, ours: Generator, source: Source) -> Generator:
+    heap, source = vm.heap, vm.heap.guards.stored(source)
+    heap.adopt(ours, source)
+    if ours not in vm.taken_over:
+        heap.guards.require(f"{heap.guards.constant(_place)}({source.code}) == {heap.guards.constant(_place(ours))}")
+        heap.guards.identity(Source(f"{source.code}.frame.code", ""), ours.frame.code)
+        copy = vm.taken_over[ours] = Generator(vm, _adopted(heap, ours.frame, f"{source.code}.frame"))
+        copy.resumptions, copy.frame.finished = ours.progress[0], ours.frame.finished
+        copy.frame.generator = copy if ours.is_running else None
+        copy.handling = heap.adopt(ours.handling, Source(f"{source.code}.handling", "exception"))
+        copy.outer = heap.adopt(ours.outer, Source(f"{source.code}.outer", "exception"))
+        older = heap.older(ours)
+        assert older is not None
+        heap.log(older, _restore, ours, Snapshot(copy))
+    return vm.taken_over[ours]
+
+
+def _place(ours: Generator) -> tuple[Any, ...]:
+    frame = ours.frame
+    return frame.position, frame.finished, ours.is_running, bool(ours.resumptions), id(frame.globals), *frame.locals
+
+
+def _restore(ours: Generator, state: tuple[Frame, Any]) -> None:
+    relays.restore(ours, *state)
 
 
 def _adopted(heap: Heap, frame: Frame, code: str) -> Frame:

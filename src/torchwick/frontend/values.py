@@ -117,6 +117,20 @@ class TailCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Counted:
+    """A native iterator that can be remade from its arguments and the number of items taken."""
+
+    def __init__(self, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.iterator, self.args, self.kwargs, self.taken = natively(kind, *args, **kwargs), args, kwargs, 0
+
+    def __iter__(self) -> Counted:
+        return self
+
+    def __next__(self) -> Any:
+        self.taken += 1
+        return next(self.iterator)
+
+
 class Super:
     """The program's `super` objects. A real one would reject a stand-in."""
 
@@ -141,3 +155,16 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except Exception as error:
         raise Raised(error.with_traceback(None)) from None
+
+
+def raising(run: Callable[..., Any], *args: Any) -> Any:
+    """Runs a machine for a caller in CPython, who gets the program's exception unwrapped."""
+    try:
+        return run(*args)
+    except Raised as raised:
+        error = raised.error
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context

@@ -4,8 +4,18 @@ Each is pure (run now, on safe arguments), a query (run now, and again by the gu
 or modelled. Any other native function is unknown, and ends the capture.
 """
 
-from torchwick.frontend.library import class_statements, deferred, objects, operators, python, pytorch
+from torchwick.frontend.library import class_statements, deferred, iteration, objects, operators, python, pytorch
 from torchwick.frontend.library.methods import call_native
 from torchwick.frontend.library.registry import HANDLERS
 
-__all__ = ["HANDLERS", "call_native", "class_statements", "deferred", "objects", "operators", "python", "pytorch"]
+__all__ = [
+    "HANDLERS",
+    "call_native",
+    "class_statements",
+    "deferred",
+    "iteration",
+    "objects",
+    "operators",
+    "python",
+    "pytorch",
+]

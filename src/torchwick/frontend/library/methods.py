@@ -13,22 +13,26 @@ import torch
 from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, bodies, containers, numbers, protocols, tensors
 from torchwick.frontend.generators import Generator
+from torchwick.frontend.iterators import Imitation
 from torchwick.frontend.library import objects
 from torchwick.frontend.plain import DICT_VIEWS, as_key, by_value
-from torchwick.frontend.values import ATOM_TYPES, MISSING, NextItem, name_of, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Counted, NextItem, name_of, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _LOCK = type(threading.Lock())
+_GENERATOR_METHODS = [vars(types.GeneratorType)[name] for name in ("__next__", "send", "throw", "close")]
 _PURE_MODULES = ("math", "cmath", "unicodedata")
 
 
-def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool) -> Any:
     if tensors.is_operator(function):
         return tensors.call_operator(vm, function, *args, **kwargs)
     result = MISSING
-    if type(function) is not types.BuiltinFunctionType:
+    if function in _GENERATOR_METHODS and args and (generator := vm.generator_for(args[0])):
+        result = _call_on_generator(vm, generator, function.__name__, args[1:], resumable)
+    elif type(function) is not types.BuiltinFunctionType:
         result = _call_method(vm, function, *args, **kwargs)
     elif function.__name__ == "__new__":
         result = objects.allocate(vm, function.__self__, *args, **kwargs)
@@ -55,14 +59,16 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
         return containers.call_method(vm, method, receiver, *args, **kwargs)
     if owner in ATOM_TYPES or owner is slice:
         return _call_on_atom(vm, method, receiver, args, kwargs)
+    if issubclass(type(receiver), Imitation) and name in ("__iter__", "__next__", "__copy__"):
+        return protocols.invoke(vm, receiver, name)
     if vm.heap.older(receiver):
         if name == "__next__":
             raise NextItem(f"the program advances a `{type(receiver).__name__}` from outside the call", "Pass a list.")
         return receiver if name == "__iter__" and hasattr(owner, "__next__") else MISSING
     if owner is _LOCK:
         return natively(method, receiver, *args)
-    if type(receiver) is Generator:
-        return _call_on_generator(vm, receiver, name, args)
+    if type(receiver) in (Generator, Counted):
+        return natively(getattr(receiver, name)) if name in ("__iter__", "__next__") else MISSING
     if issubclass(owner, BaseException) and name in ("__init__", "with_traceback"):
         return natively(method, receiver, *args, **kwargs)
     if issubclass(owner, BaseException) and name in ("__str__", "__repr__"):
@@ -88,14 +94,20 @@ def _call_on_atom(vm: Interpreter, method: Any, receiver: Any, args: tuple[Any, 
     return natively(method, by_value(vm, receiver), *by_value(vm, args), **by_value(vm, kwargs))
 
 
-def _call_on_generator(vm: Interpreter, generator: Generator, name: str, args: tuple[Any, ...]) -> Any:
+def _call_on_generator(vm: Interpreter, generator: Generator, name: str, args: tuple[Any, ...], resumable: bool) -> Any:
     if name == "throw":
         error = args[1] if args[1:] and args[1] is not None else args[0]
         error = vm.call(error) if isinstance(error, type) else error
-        return generator.throw(error) if isinstance(error, BaseException) and not vm.heap.older(error) else MISSING
-    if name == "__next__":
-        return generator.send(None)
-    return getattr(generator, name)(*args) if name in ("send", "close", "__iter__") else MISSING
+        return (
+            generator.throw(error, resumable)
+            if isinstance(error, BaseException) and not vm.heap.older(error)
+            else MISSING
+        )
+    if name == "close":
+        generator.close()
+        return None
+    (value,) = args if name == "send" else (None,)
+    return generator.send(value, resumable)
 
 
 def _call_on_view(vm: Interpreter, method: Any, view: Any, args: tuple[Any, ...]) -> Any:

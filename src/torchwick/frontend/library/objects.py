@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, bodies, containers, protocols
 from torchwick.frontend.heap import CELL_CONTENTS
+from torchwick.frontend.iterators import Imitation
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import by_value
 from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Super, TailCall, is_frozen_class, name_of, natively
@@ -75,9 +76,14 @@ def fill_namespace(vm: Interpreter, namespace: Any, /, **kwargs: Any) -> None:
     containers.call_method(vm, dict.update, attributes.instance_dict(vm, namespace), **kwargs)
 
 
+def _visible_class(vm: Interpreter, value: Any) -> type:
+    cls = vm.classes.type_of(value)
+    return cls.original if issubclass(cls, Imitation) else cls
+
+
 @handles(type)
 def type_of(vm: Interpreter, value: Any, *class_body: Any) -> Any:
-    return instantiate(vm, type, value, *class_body) if class_body else vm.classes.type_of(value)
+    return instantiate(vm, type, value, *class_body) if class_body else _visible_class(vm, value)
 
 
 @handles(super)
@@ -101,7 +107,7 @@ def test_class(builtin: Any, vm: Interpreter, subject: Any, wanted: Any) -> bool
 
 
 def _claimed_class(vm: Interpreter, instance: Any) -> type:
-    cls = vm.classes.type_of(instance)
+    cls = _visible_class(vm, instance)
     if vm.classes.lookup(cls, "__class__") is not vars(object)["__class__"]:
         raise Unsupported(f"`{name_of(cls)}` pretends to be another class")
     return cls
@@ -180,7 +186,7 @@ def default_equals(vm: Interpreter, first: Any, second: Any) -> Any:
 
 @handles(object.__ne__)
 def default_differs(vm: Interpreter, first: Any, second: Any) -> Any:
-    return vm.call_body(bodies.differs, first, second)
+    return TailCall(vm.heap.constant(bodies.differs), (first, second), {})
 
 
 @handles(types.MethodType.__eq__)
@@ -241,7 +247,7 @@ def on_classes(method: Any, vm: Interpreter, *args: Any) -> Any:
 @handles(functools.cached_property.__get__)
 def cached_attribute(vm: Interpreter, *args: Any) -> Any:
     """Before Python 3.12 the real one takes a lock."""
-    return vm.call_body(bodies.cached_attribute, *args)
+    return TailCall(vm.heap.constant(bodies.cached_attribute), args, {})
 
 
 # Callable objects

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import importlib
-import itertools
 import math
 import operator
 import re
@@ -17,10 +16,10 @@ import numpy
 
 from torchwick import pyruntime
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, containers, imports, numbers, protocols, tensors
+from torchwick.frontend import attributes, bodies, containers, imports, numbers, protocols, spelled, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import as_key, by_value, is_plain
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Token, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, TailCall, Token, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -133,73 +132,12 @@ def _register_operators() -> None:
 
 _register_operators()
 
-# Iteration
-
-handles(iter)(protocols.get_iterator)
-
-
-@handles(next)
-def next_item(vm: Interpreter, iterator: Any, default: Any = MISSING) -> Any:
-    if default is MISSING:
-        return protocols.invoke(vm, iterator, "__next__")
-    item = protocols.advance(vm, iterator)
-    return default if item is MISSING else item
-
-
-@handles(reversed)
-def backwards(vm: Interpreter, sequence: Any) -> Any:
-    if type(sequence) is tuple or type(sequence) in ATOM_TYPES:
-        return natively(reversed, sequence)
-    method = attributes.special_method(vm, sequence, "__reversed__")
-    return vm.call_body(bodies.iterate_backwards, sequence) if method is MISSING else vm.call(method)
+# Consuming iterables
 
 
 @handles(tuple)
 def make_tuple(vm: Interpreter, iterable: Any = ()) -> Any:
     return iterable if type(iterable) is tuple else tuple(protocols.all_items(vm, iterable))
-
-
-@handles_each(zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.pairwise, itertools.cycle)
-def over_iterables(kind: Any, vm: Interpreter, *iterables: Any, **options: Any) -> Any:
-    return natively(kind, *(protocols.items(vm, iterable) for iterable in iterables), **options)
-
-
-@handles_each(enumerate, itertools.islice, itertools.combinations, itertools.permutations)
-def over_one_iterable(kind: Any, vm: Interpreter, iterable: Any, *args: Any, **options: Any) -> Any:
-    return natively(kind, protocols.items(vm, iterable), *by_value(vm, args), **by_value(vm, options))
-
-
-@handles(vars(itertools.chain)["from_iterable"])
-def chain_all(vm: Interpreter, cls: type, iterables: Any) -> Any:
-    return itertools.chain.from_iterable(map(functools.partial(protocols.items, vm), protocols.items(vm, iterables)))
-
-
-@handles(itertools.repeat)
-def repeat(vm: Interpreter, item: Any, *times: Any) -> Any:
-    return natively(itertools.repeat, item, *by_value(vm, times))
-
-
-handles_each(itertools.count)(pure)
-
-
-@handles(map)
-def map_items(vm: Interpreter, function: Any, *iterables: Any) -> Any:
-    return natively(
-        map, functools.partial(vm.call, function), *(protocols.items(vm, iterable) for iterable in iterables)
-    )
-
-
-@handles_each(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
-def select_items(kind: Any, vm: Interpreter, test: Any, iterable: Any) -> Any:
-    return kind(
-        lambda item: protocols.truth(vm, item if test is None else vm.call(test, item)), protocols.items(vm, iterable)
-    )
-
-
-@handles(itertools.accumulate)
-def accumulate(vm: Interpreter, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
-    step = functools.partial(vm.call, operator.add if func is None else func)
-    return itertools.accumulate(protocols.items(vm, iterable), step, initial=initial)
 
 
 _BODIES = {
@@ -213,16 +151,19 @@ _BODIES = {
 
 @handles_each(*_BODIES)
 def through_body(function: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
-    return vm.call_body(_BODIES[function], *args, **kwargs)
+    return TailCall(vm.heap.constant(_BODIES[function]), args, kwargs)
 
 
 @handles_each(sum, math.prod)
 def fold_numbers(function: Any, vm: Interpreter, iterable: Any, *start: Any, **named_start: Any) -> Any:
     """Numbers go to the real function, which may round less than a plain loop."""
+    loop = vm.heap.constant(bodies.total if function is sum else bodies.product)
+    if protocols.is_interpreted(vm, iterable):  # it may change an item after handing it over
+        return vm.call_body(spelled.fold_lazily, function, loop, iterable, *start, **named_start)
     values = protocols.all_items(vm, iterable)
     if all(type(value) in ATOM_TYPES for value in (*values, *start, *named_start.values())):
         return natively(function, values, *start, **named_start)
-    return vm.call_body(bodies.total if function is sum else bodies.product, values, *start, **named_start)
+    return vm.call(loop, values, *start, **named_start)
 
 
 @handles(sorted)

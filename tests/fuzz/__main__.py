@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import random
 import sys
+import time
 import types
 import warnings
 
@@ -17,6 +18,7 @@ from programs import PRELUDE, program
 import torchwick
 
 CALLS = 3
+PROGRESS_SECONDS = 10
 
 
 def described(value, tensors):
@@ -74,22 +76,34 @@ def verdict(seed):
     )
 
 
+def show_progress(counts, total, seconds):
+    done = counts.total()
+    left = seconds * (total - done) / done
+    line = f"{done:,} of {total:,} programs, {counts['WRONG']} wrong, about {left / 60:.0f} min to go"
+    print(line, file=sys.stderr, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="fuzz", description=__doc__)
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each processor")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
     torch.set_num_threads(1)
     counts = collections.Counter()
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
+    started = shown = time.monotonic()
+    with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=20) as pool:
         for seed, outcome in pool.imap_unordered(verdict, range(options.first, options.first + options.count), 25):
             counts[outcome] += 1
             if outcome == "WRONG":
                 print(f"seed {seed} differs from CPython:{program(seed).removeprefix(PRELUDE)}", flush=True)
             elif outcome == "partly eager":
                 print(f"seed {seed} was not wholly compiled", flush=True)
+            if time.monotonic() - shown > PROGRESS_SECONDS:
+                shown = time.monotonic()
+                show_progress(counts, options.count, shown - started)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     return int("WRONG" in counts)
 

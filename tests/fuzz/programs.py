@@ -4,7 +4,7 @@ import random
 import textwrap
 
 PRELUDE = """
-import contextlib, torch, torchwick
+import contextlib, itertools, torch, torchwick
 
 TOTAL = 0
 
@@ -23,6 +23,67 @@ class Box:
     @property
     def twice(self):
         return self.value * 2
+
+def split(value, log):
+    log.append("<")
+    value = value + 1
+    torchwick.graph_break()
+    log.append(">")
+    return value - 2
+
+def steps(value, count, log):
+    for _ in range(count):
+        value = split(value, log)
+        value = value if (sent := (yield value)) is None else sent
+    return -value
+
+@contextlib.contextmanager
+def splitting(value, log):
+    value = split(value, log)
+    try:
+        yield value
+    except IndexError:
+        log.append("caught")
+    finally:
+        split(value, log)
+
+class Splitter:
+    def __init__(self, value, log):
+        self.log, self.left = log, 2
+        self.value = split(value, log)
+
+    def get(self, *ignored):
+        return split(self.value, self.log)
+
+    def put(self, value):
+        self.value = split(value, self.log)
+
+    held = property(get, put)
+    __getattr__ = __neg__ = __enter__ = get
+
+    def __add__(self, other):
+        return self.get() + other
+
+    __radd__ = __add__
+
+    def __getitem__(self, position):
+        return self.get() + self.value[position]
+
+    def __bool__(self):
+        return bool(self.get().sum() > 0)
+
+    def __exit__(self, kind, error, traceback):
+        self.held = self.value
+        return kind is KeyError
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.held, self.left = self.value, self.left - 1
+        if self.left < 0:
+            raise StopIteration
+        return self.value
 """
 TENSORS, NUMBERS = ("x", "y", "z"), ("n", "m")
 
@@ -32,13 +93,27 @@ class Writer:
 
     def __init__(self, seed):
         self.random, self.names = random.Random(seed), 0
+        self.inner_breaks = self.random.choice((0, 0, 0.12))  # how often one is put inside a generator or a method
+        self.in_generator = False
 
     def pick(self, *options):
-        """Fills each {t}, {n} and {c} of a random template with a tensor, a number or a condition."""
+        """Fills each {t}, {n}, {c} and {i} of a random template with a tensor, number, condition or iterator."""
         return self.random.choice(options).format_map(self)
 
     def __getitem__(self, kind):
-        return {"t": self.tensor, "n": self.number, "c": self.condition}.get(kind, lambda: self.leaf(kind))()
+        makers = {"t": self.tensor, "n": self.number, "c": self.condition, "i": self.iterator}
+        return makers.get(kind, lambda: self.leaf(kind))()
+
+    def breaks_inside(self):
+        return self.random.random() < self.inner_breaks
+
+    def iterator(self):
+        """It gives at least one tensor."""
+        return self.pick(
+            *("steps({t}, 2, log)", "Splitter({t}, log)", "(split(v, log) for v in ({t}, {T}))"),
+            *("steps({t}, 1, log)", "map(torch.neg, {i})", "itertools.chain([{t}], {i})", "itertools.islice({i}, 1)"),
+            *("(v + i for i, v in enumerate({i}))", "(a - b for a, b in zip({i}, {i}))", "itertools.accumulate({i})"),
+        )
 
     def leaf(self, kind):
         return self.random.choice(
@@ -46,6 +121,12 @@ class Writer:
         )
 
     def tensor(self):
+        if self.breaks_inside():
+            return self.pick(
+                *("sum({i})", "next({i})", "list({i})[-1]", "[*{i}][0]", "torch.stack(tuple({i})).sum(0)"),
+                *("Splitter({t}, log).held", "Splitter({t}, log).absent", "(Splitter({t}, log) + {t})"),
+                *("({n} + Splitter({t}, log))", "(-Splitter({t}, log))", "Splitter({t}, log)[{n}]"),
+            )
         if self.random.random() < 0.55:
             return self.pick("{T}", "{T}", "{T}", "state.value", "items[-1]", "table.get({K}, {T})")
         return self.pick(
@@ -65,6 +146,8 @@ class Writer:
         )
 
     def condition(self):
+        if self.breaks_inside():
+            return self.pick("bool(Splitter({t}, log))", "(not Splitter({t}, log))", "any(v.sum() > 0 for v in {i})")
         if self.random.random() < 0.8:
             return self.pick(
                 "{t}.sum() > {n}", "({t} > 0).any()", "{n} > {n}", "state.flag", "{K} in table", "{T} is {T}"
@@ -72,6 +155,8 @@ class Writer:
         return self.pick("(not {c})", "({c} and {c})", "({c} or {c})")
 
     def simple(self, in_loop):
+        if self.in_generator and self.random.random() < 0.4:
+            return self.pick("yield {t}", "yield {t}", "yield from {i}", "torchwick.graph_break()")
         return self.pick(
             *["{T} = {t}"] * 6,
             *("{N} = {n}", "{N} += 1", "{T}, {T} = {t}, {t}", "{T} += {t}", "{T}.neg_()", "{T}[{n}] = {n}"),
@@ -98,6 +183,8 @@ class Writer:
         self.names += 1
         name, kind = f"v{self.names}", self.random.randrange(8)
         body, other = self.block(depth - 1, in_loop), self.block(depth - 1, in_loop)
+        if self.inner_breaks and self.random.random() < 0.5:
+            return self.around_inner_breaks(name, body, depth)
         if kind < 2:
             return f"if {self.condition()}:\n{body}" + (f"\nelse:\n{other}" if kind else "")
         if kind == 2:
@@ -116,6 +203,19 @@ class Writer:
             return self.simple(in_loop)
         head = f"def {name}(x, y, n):\n    global TOTAL\n    nonlocal z, m"
         return f"{head}\n{self.block(1)}\n{name}({self.pick('{t}, {t}, {n}')})"
+
+    def around_inner_breaks(self, name, body, depth):
+        kind = self.random.randrange(4 if depth == 2 else 2)
+        if kind == 0:
+            return f"with {self.pick('splitting({t}, log) as {T}', 'Splitter({t}, log) as {T}')}:\n{body}"
+        if kind == 1:
+            return f"for {self.pick('{T} in {i}')}:\n{self.block(depth - 1, True)}"
+        self.in_generator = True
+        inner = self.block(1, longest=4)
+        self.in_generator = False
+        head = f"def {name}(x, y, n):\n    global TOTAL\n    nonlocal z, m\n{inner}\n    yield x"
+        loop = f"    for {self.leaf('T')} in {name}_items:\n{textwrap.indent(self.block(0, True), '    ')}"
+        return f"{head}\nwith contextlib.closing({name}({self.pick('{t}, {t}, {n}')})) as {name}_items:\n{loop}"
 
 
 def program(seed):

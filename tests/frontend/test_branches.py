@@ -52,15 +52,59 @@ def counted_loop(x):
     return x * steps, steps
 
 
+def limited_loop(x):
+    steps = 0
+    while x.abs().max() < 20 and steps < 4:
+        x, steps = x * 2, steps + 1
+    return x, steps
+
+
+def limit_first(x):
+    steps = 0
+    while steps < 4 and x.abs().max() < 20:
+        x, steps = x * 2 if steps % 2 == 0 else x * 3, steps + 1
+    return x + 1, steps
+
+
+def leaves_a_for(x):
+    for step in range(5):  # noqa: B007
+        x = x * 2
+        if x.sum() > 5:
+            break
+    return x, step
+
+
+def leaves_a_for_with_an_else(x):
+    for step in range(9, 0, -2):
+        if x.sum() > 20:
+            x = -x
+            break
+        x = x + step / 4
+    else:
+        x = x.sin()
+    return x + 1
+
+
+def returns_from_a_for(x):
+    for _ in range(1000):
+        x = x * 1.5
+        if x.sum() > 9:
+            return x - 1
+    return x.sign()
+
+
 def sizes_from_data(x):
     kept = x[x.abs() > 0.01]
     return kept * 2, x[: int(x.abs().argmax()) + 2] + x.max().item(), torch.nonzero(x + 5).sum()
 
 
+TWO_WAYS_OUT = limited_loop, limit_first, leaves_a_for, leaves_a_for_with_an_else, returns_from_a_for
 INPUTS = [torch.tensor(values) for values in ([0.9, 0.8, 2.0], [0.4, 0.1, 0.1], [-1.0, -2.0, 0.5], [30.0, 0.2, 0.1])]
 
 
-@pytest.mark.parametrize("program", [chain, early_return, expressions, in_a_callee_and_a_for, numbers, counted_loop])
+@pytest.mark.parametrize(
+    "program", [chain, early_return, expressions, in_a_callee_and_a_for, numbers, counted_loop, *TWO_WAYS_OUT]
+)
 def test_one_graph_takes_every_path(program):
     compiled = torchwick.compile(program, fullgraph=True)
     for x in INPUTS:
@@ -68,7 +112,9 @@ def test_one_graph_takes_every_path(program):
     assert_compiled(compiled, compiles=1, native=True)
 
 
-@pytest.mark.parametrize("program", [chain, in_a_callee_and_a_for, lambda x: counted_loop(x)[0]])
+@pytest.mark.parametrize(
+    "program", [chain, in_a_callee_and_a_for, leaves_a_for_with_an_else, lambda x: counted_loop(x)[0]]
+)
 def test_gradients(program):
     compiled = torchwick.compile(program, fullgraph=True)
     for x in (x.clone().requires_grad_() for x in INPUTS):
@@ -106,15 +152,24 @@ def other_objects(x):
     return first, second
 
 
-def leaves_a_for(x):
-    for step in range(5):  # noqa: B007
+def leaves_a_for_over_a_tuple(x):
+    for scale in (2, 3, 4):
+        x = x * scale
+        if x.sum() > 5:
+            break
+    return x, scale
+
+
+def leaves_a_shared_range(x):
+    steps = iter(range(5))
+    for _ in steps:
         x = x * 2
         if x.sum() > 5:
             break
-    return x, step
+    return x, list(steps)
 
 
-@pytest.mark.parametrize("program", [other_shapes, other_objects, leaves_a_for])
+@pytest.mark.parametrize("program", [other_shapes, other_objects, leaves_a_for_over_a_tuple, leaves_a_shared_range])
 def test_any_other_branch_is_a_break(program):
     compiled = torchwick.compile(program)
     for x in INPUTS:

@@ -370,6 +370,12 @@ def test_a_failure_in_a_resumed_generator_has_eagers_effects_and_the_users_line(
     assert "yield x[index]" in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_failure_just_after_a_generator_is_let_go_of():
+    compiled = torchwick.compile(lambda x, table: next(steps(x)) + table["absent"])
+    with pytest.raises(KeyError):
+        compiled(torch.ones(2), {})
+
+
 def test_a_yield_in_a_branch_on_a_tensor():
     def function(x):
         def inner():

@@ -188,10 +188,13 @@ class Writer:
         if kind < 2:
             return f"if {self.condition()}:\n{body}" + (f"\nelse:\n{other}" if kind else "")
         if kind == 2:
-            source = self.pick("range({n} % 3)", "list(items[:2])", "zip('ab', items[:])", "(i for i in (1, 2))")
+            source = self.pick(
+                "range({n} % 3)", "range(3)", "list(items[:2])", "zip('ab', items[:])", "(i for i in (1, 2))"
+            )
             return f"for {name} in {source}:\n{self.block(depth - 1, True)}"
         if kind == 3:
-            head = f"{name} = {self.tensor()}.max() % 4\nwhile {name} > 0:\n    {name} = {name} - 1"
+            limit = self.pick("", " and {N} < 3", " and {c}")
+            head = f"{name} = {self.tensor()}.max() % 4\nwhile {name} > 0{limit}:\n    {name} = {name} - 1"
             return f"{head}\n{self.block(depth - 1, True)}"
         if kind == 4:
             return f"try:\n{body}\nexcept {self.pick('KeyError', 'IndexError', 'Exception')}:\n{other}"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Collection
 from types import CodeType
 
 from torchwick.frontend.decoder import Program, decode
 
-_ENDS = ("finish", "throw", "rethrow")
+_ENDS = ("finish", "throw", "rethrow", "forbidden")
 _READS = ("load_local", "take_local", "delete_local")
 # These see the variables of the frame that calls them, which only CPython's own frames can show.
 _INSPECT_THE_CALLER = frozenset(["locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe", "currentframe"])
@@ -36,6 +37,18 @@ class Flow:
             if position not in found and position < len(self._steps):
                 found.add(position)
                 pending += [] if position in stops else self.successors(position)
+        return found
+
+    def cycle(self, branch: int, start: int, join: int | None) -> set[int]:
+        """The instructions on the ways from `start` back to the branch."""
+        earlier = collections.defaultdict(list)
+        for position in self.reachable([start], [branch, join]) - {branch, join}:
+            for following in self.successors(position):
+                earlier[following].append(position)
+        found, pending = set(), [branch]
+        while pending:
+            found.add(position := pending.pop())
+            pending += earlier.pop(position, [])
         return found
 
     def join(self, branch: int) -> int | None:

@@ -28,6 +28,7 @@ class Frame:
     started_at: int | None = None  # the interpreter's clock when its present instruction began
     namespace: dict[str, Any] = field(default_factory=dict)  # of a class statement
     generator: Any = None  # the one whose frame this is, while it runs
+    flow: Any = None  # where it is not that of the code: within one pass of a loop on a tensor
 
     def pop(self, count: int) -> list[Any]:
         start = len(self.stack) - count

@@ -123,8 +123,9 @@ class Generator:
             result = vm.run(self.frame, error)
         except Raised as raised:
             raise self.fail(vm, raised) from None
+        has_returned = self.frame.finished  # leaving may let go of it, and so close it
         self._leave(vm)
-        if self.frame.finished:
+        if has_returned:
             raise Raised(StopIteration() if result is None else StopIteration(result))
         return result
 

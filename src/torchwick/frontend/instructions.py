@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, branching, containers, imports, numbers, protocols, text
+from torchwick.frontend import attributes, branching, containers, imports, numbers, paths, protocols, text
 from torchwick.frontend.decoder import NULL, decode
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
@@ -246,7 +246,11 @@ def in_place(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @instruction
 def compare(vm: Interpreter, frame: Frame, name: str) -> None:
-    frame.stack.append(protocols.compare(vm, name, *frame.pop(2)))
+    operands = frame.pop(2)
+    if paths.needs_a_branch(vm, frame, operands):
+        frame.stack.append(paths.compared_as_tensors(vm, name, *operands))
+    else:
+        frame.stack.append(protocols.compare(vm, name, *operands))
 
 
 @instruction
@@ -380,6 +384,12 @@ def arrive(vm: Interpreter, frame: Frame, _: None) -> bool:
     """Takes the place of the instruction at which one path of a branch on a tensor ends."""
     frame.stack.append(None)
     return True
+
+
+@instruction
+def perform(vm: Interpreter, frame: Frame, action: Callable[[Frame], None]) -> None:
+    """A step that is added to a pass of a loop on a tensor."""
+    action(frame)
 
 
 @instruction

@@ -102,7 +102,7 @@ class Interpreter(Machine):
     def step(self, frame: Frame) -> bool | None:
         frame.started_at = self._clock
         if self._clock == self.plan.stop_at:
-            raise Stopped(self._chain()[::-1], self.handling)
+            raise Stopped(self.chain()[::-1], self.handling)
         if self._clock == self.plan.spell_from:
             self.spells_out = True
         self._clock += 1
@@ -143,7 +143,7 @@ class Interpreter(Machine):
         """The best place to stop is the innermost frame, but a library's insides are not worth compiling in pieces."""
         reason.location = reason.location or self.user_location()
         if self.exits is None:
-            chain = list(itertools.takewhile(_can_be_rebuilt, reversed(self._chain())))
+            chain = list(itertools.takewhile(_can_be_rebuilt, reversed(self.chain())))
             resumable = list(itertools.takewhile(lambda frame: frame.is_resumable, chain))
             if resumable and not all(_is_plumbing(frame, reason, True) for frame in chain[len(resumable) :]):
                 self.spell_from = resumable[-1].started_at
@@ -157,7 +157,7 @@ class Interpreter(Machine):
         if self._steps > MOST_STEPS:
             raise Uncapturable(f"it takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead.")
 
-    def _chain(self) -> list[Frame]:
+    def chain(self) -> list[Frame]:
         """Innermost first."""
         frames = [self.frame] if self.frame else []
         while frames and frames[-1].caller:

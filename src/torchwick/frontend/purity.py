@@ -37,6 +37,11 @@ def in_subgraph(vm: Interpreter, roots: list[Any]) -> Iterator[set[int]]:
             raise Unsupported("a branch or a loop has a side effect in Python", "Return the value instead.")
 
 
+def reaches(vm: Interpreter, roots: list[Any], wanted: Any) -> bool:
+    """Whether a new object can be found from `roots`. Generators are not looked into, so any of them counts."""
+    return any(value is wanted or type(value) is Generator for value, _, _ in _new_objects(vm, roots))
+
+
 def _shared_state(vm: Interpreter) -> Any:
     return len(vm.heap.effects), torch.is_grad_enabled(), torch_private.any_autocast_enabled(), dict(vm.context)
 

@@ -6,14 +6,17 @@ import contextvars
 import gc
 import itertools
 import threading
+import types
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchwick.errors import is_library
 from torchwick.frontend import iterators, protocols, relays
 from torchwick.frontend.concrete import Concrete
 from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame, Suspension
 from torchwick.frontend.generators import Generator, Progress, Snapshot
 from torchwick.frontend.plain import DICT_VIEWS
+from torchwick.frontend.resuming import Unread
 from torchwick.frontend.values import Counted, Later, Super, Token
 
 if TYPE_CHECKING:
@@ -52,7 +55,13 @@ def _state_of(frame: Frame) -> tuple[Any, ...]:
         live |= flow.live(last)
     if handler := frame.program.handler_at(last):  # or raise
         live |= flow.live(handler.target)
+    if not is_library(frame.code.co_filename):  # letting go of a generator would close it
+        live |= {name for name, held in dict.items(frame.locals) if _is_real_generator(held)}
     return {name: held for name, held in dict.items(frame.locals) if name in live}, frame.stack, frame.position, False
+
+
+def _is_real_generator(held: Any) -> bool:
+    return type(held.value if type(held) is Unread else held) is types.GeneratorType
 
 
 def _real_generator(frame: Frame, progress: Progress) -> Any:

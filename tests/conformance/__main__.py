@@ -50,7 +50,7 @@ def verdicts(check, ops, options):
     """Entries run in batches in child processes. After a crash, the rest of the batch goes to a new one."""
     pending, running = [ops[first : first + BATCH] for first in range(0, len(ops), BATCH)], {}
     while pending or running:
-        while pending and len(running) < (os.cpu_count() or 1):
+        while pending and len(running) < options.jobs:
             batch = pending.pop()
             receiver, child = start(check, batch, options)
             running[receiver] = batch, child
@@ -74,6 +74,7 @@ def main():
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
     parser.add_argument("--entries", type=int, help="run a seeded choice of this many entries")
     parser.add_argument("--samples", type=int, help="run at most this many samples of each entry and dtype")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="run this many processes at once")
     parser.add_argument("--verbose", action="store_true", help="name the entries under each verdict")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

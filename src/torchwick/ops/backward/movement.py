@@ -96,8 +96,7 @@ def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
     @composite(op)
     def backward(grad: torch.Tensor, x: torch.Tensor, pad: Sequence[Size]) -> torch.Tensor:
         """Folds each margin back onto the elements that it copied, one dimension at a time."""
-        padded = forward(x, pad)
-        require(padded.shape == grad.shape and grad.dtype == x.dtype)
+        require(forward(x, pad).shape == grad.shape and grad.dtype == x.dtype)
         grad = widened(grad)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
             total, size = _padded(grad, dim, -before, -after), x.shape[dim]
@@ -108,7 +107,7 @@ def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
                 margin = fold(grad.narrow(dim, -after, after), dim)
                 total = total + _padded(margin, dim, size - margin.shape[dim] - int(reflects), int(reflects))
             grad = total
-        return copied_as(grad, strides.formatted(x.dtype, type_of(x).shape, type_of(padded).looks_channels_last))
+        return copied_as(grad, strides.formatted(x.dtype, type_of(x).shape, type_of(x).looks_channels_last))
 
 
 def _nearest_backward(op: Any, rank: int) -> None:

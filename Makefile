@@ -30,6 +30,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
 
 # OpenVINO's dependencies are its telemetry and NumPy, which is there already.
 peers: $(VENV)/.installed-peers

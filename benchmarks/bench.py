@@ -38,19 +38,24 @@ class Result:
         return self.first_call - self.steady
 
 
-def start_worker(workload, system, threads, cleanup):
-    """Its caches are empty, and its files are removed afterwards."""
+def start_process(arguments, cleanup):
+    """A worker and its first answer, or None. Its caches are empty, and its files are removed afterwards."""
     folder = cleanup.enter_context(tempfile.TemporaryDirectory())
     log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
     environment = os.environ | dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR"], folder)
-    command = [sys.executable, pathlib.Path(__file__).with_name("worker.py"), workload, system, str(threads)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+    command = [sys.executable, *arguments]
     worker = cleanup.enter_context(subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes))
     if answer := worker.stdout.readline():
-        return worker, Result(**json.loads(answer))
+        return worker, json.loads(answer)
     log.seek(0)
-    print(f"  {system} failed: {log.read().strip().splitlines()[-1:]}", file=sys.stderr)
+    print(f"  {' '.join(arguments[1:])} failed: {log.read().strip().splitlines()[-1:]}", file=sys.stderr)
     return None
+
+
+def start_worker(workload, system, threads, cleanup):
+    started = start_process([pathlib.Path(__file__).with_name("worker.py"), workload, system, str(threads)], cleanup)
+    return started and (started[0], Result(**started[1]))
 
 
 def measure(workload, options):

@@ -1,0 +1,183 @@
+"""Times whole training steps with AdamW under torchwick, eager and torch.compile, each in a process of its own.
+
+It also compares the loss with eager's over the first steps from one seed, and measures peak memory and its growth.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import pathlib
+import resource
+import statistics
+import sys
+import time
+
+import torch
+from bench import SETTLE_SECONDS, duration, start_process
+from worker import one_round
+
+sys.path.append(str(pathlib.Path(__file__).resolve().parent.parent / "examples"))
+SYSTEMS = ("eager", "torch.compile", "torchwick")
+WARM_UP_STEPS = 3  # the first makes the optimizer's state, so every compiler compiles again for the second
+TOLERANCE = 1e-3
+
+
+def gpt():
+    import train_gpt
+
+    text = torch.tensor(list(train_gpt.read_text(None).encode("ascii", "replace")))
+    return train_gpt.GPT(128), lambda: train_gpt.batch_from(text), 1e-3
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs):
+        return (self.model(**inputs) if isinstance(inputs, dict) else self.model(inputs)).logits
+
+
+def minilm():
+    import transformers
+
+    def batch():
+        mask = torch.arange(128) < torch.randint(96, 129, (8, 1))
+        return {"input_ids": torch.randint(1000, 20000, (8, 128)), "attention_mask": mask.long()}, torch.randint(2, [8])
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    return Logits(transformers.AutoModelForSequenceClassification.from_pretrained(name)), batch, 2e-5
+
+
+def resnet18():
+    import transformers
+
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=10
+    )
+    model = Logits(transformers.ResNetForImageClassification(config))
+    return model, lambda: (torch.randn(8, 3, 128, 128), torch.randint(10, [8])), 1e-4
+
+
+WORKLOADS = {builder.__name__: builder for builder in (gpt, minilm, resnet18)}
+
+
+def prepare(workload):
+    import train_gpt
+
+    torch.manual_seed(0)
+    model, batch, rate = WORKLOADS[workload]()
+    return train_gpt.training_step(model.train(), torch.optim.AdamW(model.parameters(), rate)), batch
+
+
+def compiled(step, system):
+    if system == "torchwick":
+        import torchwick
+
+        return torchwick.compile(step, fullgraph=True)
+    return torch.compile(step) if system == "torch.compile" else step
+
+
+def resident_bytes():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def serve(workload, system, threads):
+    """Answers each line on its standard input: "round", "memory", or a number of steps to take."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print
+    torch.set_num_threads(threads)
+    step, batch = prepare(workload)
+    start = time.perf_counter()
+    step = compiled(step, system)
+    losses = [float(step(*batch())) for _ in range(WARM_UP_STEPS)]
+    print(json.dumps({"warm_up": time.perf_counter() - start, "losses": losses}), file=answers)
+    for request in map(str.strip, sys.stdin):
+        if request == "round":
+            answer = one_round(step, batch())
+        elif request == "memory":
+            answer = {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, "now": resident_bytes()}
+        else:
+            answer = [float(step(*batch())) for _ in range(int(request))]
+        print(json.dumps(answer), file=answers)
+
+
+def ask(worker, request):
+    time.sleep(SETTLE_SECONDS)
+    print(request, file=worker.stdin)
+    return json.loads(worker.stdout.readline())
+
+
+def measure(workload, options):
+    print(f"{workload} ...", file=sys.stderr)
+    with contextlib.ExitStack() as cleanup:
+        command = [__file__, "--threads", str(options.threads), "--workloads", workload, "--serve"]
+        started = {system: start_process([*command, system], cleanup) for system in options.systems}
+        workers = {system: pair[0] for system, pair in started.items() if pair}
+        results = {system: started[system][1] | {"rounds": []} for system in workers}
+        for system in workers.keys() - {"torch.compile"}:  # whose dropout is its own
+            results[system]["losses"] += ask(workers[system], max(options.steps - WARM_UP_STEPS, 0))
+        for _ in range(options.rounds):
+            for system, worker in workers.items():
+                results[system]["rounds"].append(ask(worker, "round"))
+        for system, worker in workers.items():
+            results[system] |= ask(worker, "memory") | {"steady": statistics.median(results[system]["rounds"])}
+        if workload == "gpt" and "torchwick" in workers and options.long_run:
+            ask(workers["torchwick"], options.long_run)
+            growth = ask(workers["torchwick"], "memory")["now"] - results["torchwick"]["now"]
+            note = f"Over {options.long_run:,} more steps of gpt, memory grew by {growth / 1e6:.1f} MB."
+            results["torchwick"]["growth"] = note
+    return results
+
+
+def loss_gap(results):
+    return max(abs(a - b) for a, b in zip(results["torchwick"]["losses"], results["eager"]["losses"]))
+
+
+def speedup(results):
+    return min(results[name]["steady"] for name in results if name != "torchwick") / results["torchwick"]["steady"]
+
+
+def print_table(table):
+    def cells(results, names, show):
+        return " / ".join(show(results[name]) if name in results else "-" for name in names)
+
+    header = ["Step", *SYSTEMS, "Speed-up", "Cold start, theirs / ours", "Peak MB, eager / ours", "Loss gap"]
+    rows = [header, ["---"] * len(header)]
+    for workload, results in table.items():
+        steady = [cells(results, [name], lambda result: duration(result["steady"])) for name in SYSTEMS]
+        cold = cells(
+            results, SYSTEMS[1:], lambda result: duration(result["warm_up"] - WARM_UP_STEPS * result["steady"])
+        )
+        peak = cells(results, SYSTEMS[::2], lambda result: f"{result['peak'] / 1e6:.0f}")
+        rows.append([workload, *steady, f"{speedup(results):.2f}x", cold, peak, f"{loss_gap(results):.1e}"])
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    mean = statistics.geometric_mean(map(speedup, table.values()))
+    print(f"\nSpeed-up is over the faster of eager and torch.compile. Its geometric mean is {mean:.2f}x.")
+    print(*(results["torchwick"].get("growth", "") for results in table.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--without-torch-compile", action="store_true", help="it takes minutes to start")
+    parser.add_argument("--steps", type=int, default=50, help="over which the loss is compared")
+    parser.add_argument("--long-run", type=int, default=1000, help="steps of gpt over which memory is watched")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--serve", choices=SYSTEMS, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve(options.workloads[0], options.serve, options.threads)
+    options.systems = SYSTEMS[::2] if options.without_torch_compile else SYSTEMS
+    table = {workload: measure(workload, options) for workload in options.workloads}
+    if any(len(results) < len(options.systems) for results in table.values()):
+        return 1
+    print_table(table)
+    # A ReLU that rounds to the other side of zero sets a ResNet's run on another course, so its gap is only shown.
+    return int(any(not loss_gap(results) <= TOLERANCE for name, results in table.items() if name != "resnet18"))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

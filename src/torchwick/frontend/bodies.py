@@ -120,6 +120,15 @@ def update_by_items(mapping: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         mapping[key] = value
 
 
+def count_elements(counts: Any, items: Iterable[Any]) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
+def call_by_name(owner: Any, name: str, args: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
+    return getattr(owner, name)(*args, **dict(options))
+
+
 def differs(first: Any, second: Any) -> Any:
     cls: Any = type(first)
     equal = cls.__eq__(first, second)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _FUNCTION_FIELDS = vars(types.FunctionType)
+# Each `singledispatch` function has its own copy, which only looks a class up. Its cache holds weak references.
+_DISPATCH = functools.singledispatch.__code__.co_filename, "singledispatch.<locals>.dispatch"
 
 
 def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool = False) -> Any:
@@ -67,6 +70,8 @@ def call_python(
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
     if role := markers.role_of(code):
         return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
+    if (code.co_filename, code.co_qualname) == _DISPATCH and vm.heap.older(function):
+        return vm.heap.query(function, *args, **kwargs)
     variables = bind_arguments(code, args, kwargs, default)
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))

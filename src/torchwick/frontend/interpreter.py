@@ -100,12 +100,12 @@ class Interpreter(Machine):
         return value if type(value) is Generator else generator_behind(self, value)
 
     def step(self, frame: Frame) -> bool | None:
-        frame.started_at = self._clock
-        if self._clock == self.plan.stop_at:
-            raise Stopped(self.chain()[::-1], self.handling)
-        if self._clock == self.plan.spell_from:
-            self.spells_out = True
+        frame.started_at = now = self._clock
         self._clock += 1
+        if now == self.plan.stop_at:
+            raise Stopped(self.chain()[::-1], self.handling)
+        if now == self.plan.spell_from:
+            self.spells_out = True
         op, arg = frame.program.instructions[frame.position]
         frame.position += 1
         if self.spells_out and frame.is_resumable and spelling.run_instruction(self, frame, op, arg):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import gc
 import itertools
+import operator
 import threading
 import types
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +18,7 @@ from torchwick.frontend.frames import Frame, Suspension
 from torchwick.frontend.generators import Generator, Progress, Snapshot
 from torchwick.frontend.plain import DICT_VIEWS
 from torchwick.frontend.resuming import Unread
-from torchwick.frontend.values import Counted, Later, Super, Token
+from torchwick.frontend.values import Counted, Later, Super, Token, parts_of_caller
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -74,6 +75,10 @@ def _advanced(kind: Any, taken: int, args: tuple[Any, ...], options: tuple[tuple
     return iterator
 
 
+def _method_caller(name: str, args: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
+    return operator.methodcaller(name, *args, **dict(options))
+
+
 def _zip(sources: tuple[Any, ...], strict: bool) -> Any:
     return zip(*sources, strict=strict)
 
@@ -101,6 +106,10 @@ def recipe_for(vm: Interpreter, value: Any) -> Recipe | None:
         return Recipe(_advanced, (type(value.iterator), value.taken, value.args, tuple(value.kwargs.items())))
     if kind in _ORIGINALS and vm.plan.stop_at is None:  # the call has ended, so the native kind will do
         return Recipe(*_ORIGINALS[kind](value))
+    if kind is operator.methodcaller:
+        return Recipe(_method_caller, parts_of_caller(value))
+    if kind in (operator.itemgetter, operator.attrgetter):
+        return Recipe(*value.__reduce__())
     if kind is Later:
         return Recipe(value.function, value.args)
     if kind is Token:

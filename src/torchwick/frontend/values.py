@@ -47,6 +47,12 @@ def from_parts(kind: Any, parts: Any) -> Any:
     return kind(parts) if hasattr(kind, "n_sequence_fields") or kind is torch.Size else tuple.__new__(kind, parts)
 
 
+def parts_of_caller(caller: Any) -> tuple[Any, ...]:
+    """The name, arguments and named arguments of an `operator.methodcaller`."""
+    make, args = caller.__reduce__()
+    return (args[0], args[1:], ()) if make is type(caller) else (make.args[0], args, tuple(make.keywords.items()))
+
+
 def same_atom(first: Any, second: Any) -> bool:
     """Stricter than `==`: 1 is not True or 1.0, 0.0 is not -0.0, and NaN is itself."""
     kind = type(first)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import threading
 import types
@@ -185,6 +186,9 @@ class Compiler:
             if isinstance(outcome, Raises):
                 return outcome
             variant = self._variant_for(outcome)
+            if type(start) is Resumption:  # the capture's garbage holds the frames' values, and so delays their cleanup
+                del outcome
+                gc.collect(0)
         site.variants = (variant, *site.variants)
         return variant
 

@@ -17,7 +17,17 @@ from torchwick.frontend.heap import CELL_CONTENTS
 from torchwick.frontend.iterators import Imitation
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import by_value
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, Super, TailCall, is_frozen_class, name_of, natively
+from torchwick.frontend.values import (
+    ATOM_TYPES,
+    MISSING,
+    Raised,
+    Super,
+    TailCall,
+    is_frozen_class,
+    name_of,
+    natively,
+    parts_of_caller,
+)
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -54,6 +64,8 @@ def allocate(vm: Interpreter, base: Any, cls: type, /, *args: Any, **kwargs: Any
         return natively(base.__new__, cls, *args, **kwargs) if type(args[0]) is not base else MISSING
     if base in (operator.itemgetter, operator.attrgetter):
         return base(*by_value(vm, args))
+    if base is operator.methodcaller:
+        return natively(base, *by_value(vm, args[:1]), *args[1:], **kwargs)
     if base in (types.MethodType, types.MappingProxyType) and cls is base:
         # These would look inside an older object, or let the program do so.
         is_safe = base is types.MethodType or not vm.heap.older(args[0])
@@ -286,3 +298,9 @@ def call_getter(vm: Interpreter, getter: Any, owner: Any) -> Any:
 
     picked = [pick(key) for key in by_value(vm, vm.heap.pin(getter).__reduce__()[1])]
     return picked[0] if len(picked) == 1 else tuple(picked)
+
+
+@handles(operator.methodcaller.__call__)
+def call_by_name(vm: Interpreter, caller: Any, owner: Any) -> Any:
+    parts = vm.heap.query(parts_of_caller, caller) if vm.heap.older(caller) else parts_of_caller(caller)
+    return TailCall(vm.heap.constant(bodies.call_by_name), (owner, *parts), {})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import functools
+import heapq
 import importlib
 import math
 import operator
@@ -19,7 +21,7 @@ from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, bodies, containers, imports, numbers, protocols, spelled, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import as_key, by_value, is_plain
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, TailCall, Token, natively
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, TailCall, Token, is_atom, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -146,6 +148,7 @@ _BODIES = {
     min: bodies.minimum,
     max: bodies.maximum,
     functools.reduce: bodies.fold,
+    vars(collections)["_count_elements"]: bodies.count_elements,
 }
 
 
@@ -178,6 +181,13 @@ def sort(vm: Interpreter, iterable: Any, *, key: Any = None, reverse: Any = Fals
         ranks = by_value(vm, ranks)
     order = natively(sorted, range(len(values)), key=ranks.__getitem__, reverse=protocols.truth(vm, reverse))
     return [values[position] for position in order]
+
+
+@handles_each(heapq.heapify, heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
+def on_heap(function: Any, vm: Interpreter, heap: Any, *item: Any) -> Any:
+    """Only where comparing the items can reach neither tensors nor older objects."""
+    is_safe = type(heap) is list and not vm.heap.older(heap) and all(map(is_atom, (*heap, *item)))
+    return natively(function, heap, *item) if is_safe else MISSING
 
 
 # Exceptions in flight

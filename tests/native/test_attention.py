@@ -15,7 +15,6 @@ from torchwick.ops.attention_dropout import dropout_attention, dropout_attention
 aten = torch.ops.aten
 flash = aten._scaled_dot_product_flash_attention_for_cpu
 flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-DRAW = ("aten.bernoulli_.float",)
 
 # Heads of queries and of keys, queries, keys, features, and how the keys are masked
 SHAPES = {
@@ -137,9 +136,9 @@ CALLS = {
 
 @cases("call", CALLS)
 @cases("autocast", {"plain": False, "autocast": True})
-def test_dropout_draws_eagers_mask_and_nothing_else_falls_back(call, autocast):
+def test_dropout_draws_eagers_mask_natively(call, autocast):
     with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
-        assert check(call, *operands(4, 4, 19, 23, 8)[1:], additive_mask(19, 23)).fallbacks == DRAW
+        check(call, *operands(4, 4, 19, 23, 8)[1:], additive_mask(19, 23), native=True)
 
 
 @pytest.mark.parametrize("backend", ["native", "eager"])
@@ -176,8 +175,7 @@ def test_a_traced_program_takes_the_same_route():
 
     inputs = operands(2, 2, 9, 9, 8)[1:]
     program = torchwick.trace(attend, tuple(inputs))
-    stats = check(lambda *qkv: program(*qkv), *inputs)
-    assert stats.fallbacks == DRAW
+    stats = check(lambda *qkv: program(*qkv), *inputs, native=True)
     assert stats.kernels == check(attend, *inputs).kernels
 
 

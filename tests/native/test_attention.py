@@ -141,6 +141,15 @@ def test_dropout_draws_eagers_mask_natively(call, autocast):
         check(call, *operands(4, 4, 19, 23, 8)[1:], additive_mask(19, 23), native=True)
 
 
+@cases("call", {"plain": lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask), **CALLS})
+def test_a_compiled_call_has_a_native_backward(call):
+    (grad, *inputs), mask = operands(4, 4, 19, 23, 8), additive_mask(19, 23)
+    compiled, grad = torchwick.compile(call, fullgraph=True), grad.to(call(*inputs, mask).dtype)
+    got, want = (with_gradients(lambda *qkv, f=f: f(*qkv, mask), grad, *inputs) for f in (compiled, call))
+    assert_same(*([(out, [part.to(out.dtype) for part in grads], draw) for out, grads, draw in (got, want)]))
+    assert not torchwick.stats(compiled).fallbacks
+
+
 @pytest.mark.parametrize("backend", ["native", "eager"])
 def test_dropout_can_be_differentiated_twice(backend):
     def attend(q, k, v):

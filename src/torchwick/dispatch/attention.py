@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchwick import torch_private
+from torchwick.dispatch import dispatcher
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.ir.graph import Graph
 from torchwick.ir.scalar import working_dtype
@@ -82,10 +83,17 @@ def _attend(
     # Eager draws into a tensor of the scores' dtype, but the stream is the same for every dtype.
     keep = torch.empty((*query.shape[:3], key.shape[2]), dtype=torch.bool, device=CPU).bernoulli_(1 - dropout)
     arguments = query, key, value, attn_mask, keep, dropout, is_causal, scale
-    # The native `apply` passes by the hook that would record this as a custom function of the program's.
-    apply = torch_private.native_apply.__get__(None, _DropoutAttention)
-    out: Tensor = apply(*arguments) if own.needs_autograd(arguments) else dropout_attention(*arguments)[0]
+    out: Tensor = attention_as_one_node(*arguments)[0]
     return out.to(dtype)
+
+
+@own.OwnOp
+def attention_as_one_node(*arguments: Any) -> Any:
+    """`dropout_attention`, which autograd sees as a single step."""
+    if not own.needs_autograd(arguments):
+        return dropout_attention(*arguments)
+    # The native `apply` passes by the hook that would record this as a custom function of the program's.
+    return torch_private.native_apply.__get__(None, _DropoutAttention)(*arguments)
 
 
 def _autocast_dtype(operand: Tensor) -> torch.dtype:
@@ -109,14 +117,19 @@ def _require_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
 class _DropoutAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        with torch.enable_grad():  # which is what the node must record, for a replay to be differentiable
+        # A recorded node must have gradients on, for a replay to be differentiable.
+        with torch.set_grad_enabled(dispatcher.innermost() is not None):
             results = dropout_attention(*arguments)
         ctx.save_for_backward(*results, *arguments[:5])
         ctx.settings = arguments[5:]
-        return results[0]
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.set_materialize_grads(False)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if grads[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
         # Autograd cannot see into an op of ours, so a gradient that will be differentiated takes PyTorch's ops.
         pull = dropout_attention_backward.run if torch.is_grad_enabled() else dropout_attention_backward
-        return *pull(*grads, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+        return *pull(grads[0], *ctx.saved_tensors, *ctx.settings), *[None] * 5

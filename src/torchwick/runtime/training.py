@@ -12,6 +12,7 @@ import torch
 
 from torchwick import pyruntime, torch_private
 from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.attention import attention_as_one_node
 from torchwick.dispatch.differentiating import as_one_node
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured
@@ -20,6 +21,7 @@ from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import GuardFailed
 from torchwick.ir.graph import Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
+from torchwick.ops.attention_dropout import dropout_attention
 from torchwick.ops.own import OwnOp, exact_copy
 from torchwick.ops.table import aten
 from torchwick.passes.backward import Joint, Link, View
@@ -174,11 +176,12 @@ class _Replay:
 
 
 def _as_captured(node: Node) -> Node:
-    """Autograd's graph must have the shape that it had during the capture, in which a branch was one node."""
-    if not isinstance(region := node.op, Staged):
-        return node
-    node = copy.copy(node)
-    node.op = OwnOp(lambda *args: as_one_node(region, args), region.name)
+    """Autograd's graph must have the shape that it had during the capture, where a branch or attention was one node."""
+    op, node = node.op, copy.copy(node)
+    if isinstance(op, Staged):
+        node.op = OwnOp(lambda *args: as_one_node(op, args), op.name)
+    elif op is dropout_attention:
+        node.op = attention_as_one_node
     return node
 
 

@@ -42,7 +42,7 @@ def start_process(arguments, cleanup):
     """A worker and its first answer, or None. Its caches are empty, and its files are removed afterwards."""
     folder = cleanup.enter_context(tempfile.TemporaryDirectory())
     log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-    environment = os.environ | dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR"], folder)
+    environment = os.environ | dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TORCHWICK_CACHE_DIR"], folder)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
     command = [sys.executable, *arguments]
     worker = cleanup.enter_context(subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes))

@@ -1,9 +1,12 @@
+import os
+
 import hypothesis
 import pytest
 import torch
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+os.environ["TORCHWICK_CACHE_MB"] = "0"  # so that every run tests the compiler, and leaves nothing behind
 pytest.register_assert_rewrite("oracle")
 
 

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import marshal
+import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from torchwick import cache
+
+_WORTH_CACHING = 20_000  # characters. CPython takes a quarter of a second over the guards of a large model.
 
 
 class FunctionWriter:
@@ -29,9 +35,19 @@ class FunctionWriter:
         header = f"def {self.name}({', '.join(parameters)}):"
         text = "\n ".join([header, *(self.lines if body is None else body)])
         namespace = dict(self._namespace)
-        exec(compile(text, f"<torchwick {self.name}>", "exec"), namespace)
+        exec(_code_of(text, f"<torchwick {self.name}>"), namespace)
         function: Callable[..., Any] = namespace.pop(self.name)
         return function
+
+
+def _code_of(text: str, file: str) -> types.CodeType:
+    if len(text) < _WORTH_CACHING:
+        return compile(text, file, "exec")
+    key = f"{sys.version}\n{text}"
+    if (stored := cache.fetch(key)) is None:
+        cache.keep(key, stored := marshal.dumps(compile(text, file, "exec")))
+    code: types.CodeType = marshal.loads(stored)
+    return code
 
 
 def tuple_of(expressions: Iterable[str]) -> str:

@@ -79,6 +79,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    os.environ["TORCHWICK_CACHE_MB"] = "0"
     unwrap_seeding()
     logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
     known = entries()

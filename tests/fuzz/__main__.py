@@ -6,6 +6,7 @@ import contextlib
 import io
 import logging
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -92,6 +93,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
     torch.set_num_threads(1)
+    os.environ["TORCHWICK_CACHE_MB"] = "0"
     counts = collections.Counter()
     started = shown = time.monotonic()
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=20) as pool:

@@ -16,7 +16,13 @@ import torchwick
 
 def test_a_fresh_process_needs_no_compiler_no_dynamo_and_no_sympy():
     script = pathlib.Path(__file__).with_name("fresh_process.py")
-    finished = subprocess.run([sys.executable, script], env={"PATH": ""}, capture_output=True, text=True, check=False)
+    finished = subprocess.run(
+        [sys.executable, script],
+        env={"PATH": "", "TORCHWICK_CACHE_MB": "0"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert (finished.returncode, finished.stdout) == (0, "transformer\ncnn\n"), finished.stderr
 
 
@@ -32,7 +38,7 @@ def test_threads_share_one_compile_and_no_working_memory():
     assert_compiled(compiled, compiles=1, native=True)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("threads", [1, 3, 8])
 def test_any_number_of_threads(threads):
     model, x, usual = mlp(), torch.randn(70, 96), torch.get_num_threads()
     compiled = torchwick.compile(model, fullgraph=True)

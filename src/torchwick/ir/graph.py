@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
@@ -36,18 +36,16 @@ class Node:
     grad_enabled: bool = False
     location: Location | None = None
     section: int = FORWARD
+    outputs: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.outputs = list(leaves(Value, self.result))
         for value in self.outputs:
             value.node = self
 
     @property
     def inputs(self) -> list[Value]:
         return list(leaves(Value, (self.args, self.kwargs)))
-
-    @property
-    def outputs(self) -> list[Value]:
-        return list(leaves(Value, self.result))
 
     @property
     def subgraphs(self) -> dict[str, Graph]:
@@ -88,26 +86,43 @@ class Graph:
             yield from node.outputs
 
 
+# What most arguments are. These walks are a good part of a compile, so they pass over them without a call.
+_PLAIN = frozenset([int, bool, float, str, type(None)])
+
+
 def leaves(kind: type[Leaf] | tuple[type, ...], tree: Any) -> Iterator[Leaf]:
     """The objects of one kind in nested arguments."""
-    if isinstance(tree, kind):
-        yield cast(Leaf, tree)
-    elif type(tree) in (tuple, list, dict):
-        for branch in tree.values() if type(tree) is dict else tree:
-            if isinstance(branch, kind):
-                yield cast(Leaf, branch)
-            elif type(branch) is not int:
-                yield from leaves(kind, branch)
+    found: list[Leaf] = []
+    _collect(kind, (tree,), found)
+    return iter(found)
+
+
+def _collect(kind: Any, branches: Iterable[Any], found: list[Any]) -> None:
+    for branch in branches:
+        container = type(branch)
+        if container is tuple or container is list or container is dict:
+            if branch:
+                _collect(kind, branch.values() if container is dict else branch, found)
+        elif container not in _PLAIN and isinstance(branch, kind):
+            found.append(branch)
 
 
 def map_leaves(kind: type[Leaf] | tuple[type, ...], change: Callable[[Leaf], Any], tree: Any) -> Any:
     """A copy of nested arguments in which each object of one kind is replaced."""
     container = type(tree)
-    if container is tuple or container is list:
-        return container([branch if type(branch) is int else map_leaves(kind, change, branch) for branch in tree])
     if container is dict:
-        return {key: map_leaves(kind, change, branch) for key, branch in tree.items()}
-    return change(cast(Leaf, tree)) if isinstance(tree, kind) else tree
+        return dict(zip(tree, map_leaves(kind, change, list(tree.values())))) if tree else {}
+    if container is not tuple and container is not list:
+        return change(cast(Leaf, tree)) if isinstance(tree, kind) else tree
+    branches = []
+    for branch in tree:
+        inner = type(branch)
+        if inner is tuple or inner is list or inner is dict:
+            branch = map_leaves(kind, change, branch)
+        elif inner not in _PLAIN and isinstance(branch, kind):
+            branch = change(branch)  # type: ignore[arg-type]
+        branches.append(branch)
+    return branches if container is list else tuple(branches)
 
 
 def freeze(tree: Any) -> Any:
@@ -116,5 +131,5 @@ def freeze(tree: Any) -> Any:
     if container is tuple or container is list:
         return tuple([branch if type(branch) is int else freeze(branch) for branch in tree])
     if container is dict:
-        return tuple([(key, freeze(branch)) for key, branch in tree.items()])
+        return tuple([(key, freeze(branch)) for key, branch in tree.items()]) if tree else ()
     return (container, repr(tree)) if container in (bool, float, complex) else tree

@@ -59,7 +59,8 @@ class NativeDraw(OwnOp):
 @functools.cache
 def native_draw(target: Target) -> NativeDraw | None:
     """None where this build of PyTorch draws in another way."""
-    op = NativeDraw(_SIGNATURE(jit_for(target).address(mask_drawer())))
+    jit_for(target).add(mask_drawer())
+    op = NativeDraw(_SIGNATURE(jit_for(target).address(mask_drawer().name)))
     mine, theirs = torch.Generator(), torch.Generator()
     if mine.get_state().numel() < _STATE.itemsize:
         return None

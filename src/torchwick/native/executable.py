@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from torchwick import torch_private
-from torchwick.ir.graph import Value
 from torchwick.ir.symbolic import FUNCTIONS, Symbolic
 from torchwick.native import threads, workspace
-from torchwick.native.codegen.driver import Entry, entry_code
+from torchwick.native.building import Built, build
 from torchwick.native.jit import jit_for
 from torchwick.native.partition import Stretch
-from torchwick.native.schedule.pipeline import schedule
 from torchwick.native.target import Target
 from torchwick.native.views import Roots
 from torchwick.ops.own import OwnOp
@@ -31,12 +29,10 @@ class NativeCall(OwnOp):
     is_native = True
 
     def __init__(self, stretch: Stretch, roots: Roots, target: Target) -> None:
-        plan = schedule(stretch, roots, target)
-        self.kernel_count = len(plan.launches)
-        wrapper = _Wrapper(stretch, roots)
-        if plan.launches:
-            entry = entry_code(plan, target, has_team=bool(threads.openmp_symbols()))
-            wrapper.call(jit_for(target).builtin(entry.function), entry, plan.tensors)
+        built, wrapper = build(stretch, roots, target), _Wrapper(stretch, roots)
+        self.kernel_count = built.kernels if built else 0
+        if built:
+            wrapper.call(jit_for(target).builtin(built.name), built)
         self.symbols = sorted(wrapper.symbols, key=repr)
         super().__init__(wrapper.finish(self.symbols), "torchwick.native")
 
@@ -67,7 +63,8 @@ class _Wrapper:
         self.symbols.update(number.symbols if type(number) is Symbolic else ())
         return repr(number)
 
-    def call(self, builtin: Callable[..., bool], entry: Entry, tensors: list[Value]) -> None:
+    def call(self, builtin: Callable[..., bool], entry: Built) -> None:
+        tensors = list(map([*self._stretch.inputs, *self._stretch.outputs].__getitem__, entry.tensors))
         writer, written = self._writer, {*self._stretch.outputs, *(self._roots[target] for target in self._targets)}
         # Asking for a writable address would make a copy-on-write tensor copy itself.
         addresses = [f"{self._names[value]}.{'' if value in written else 'const_'}data_ptr()" for value in tensors]

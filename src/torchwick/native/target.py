@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import os
 import platform
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchwick.errors import Unsupported
 
 CACHE_LINE = 64
+
+
+class NoNativeCode(Unsupported):
+    """Not for this graph alone, so the user is told."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +36,36 @@ class Target:
         return self.registers // 8
 
 
+# The oldest processors that have each set of instructions.
+BASELINES = {
+    "avx512": Target("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32),
+    "avx2": Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16),
+    "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
+}
+
+
+def _supported(features: Mapping[str, bool]) -> list[str]:
+    """Widest first."""
+    if platform.machine() == "aarch64":
+        return ["neon"]
+    needs = {"avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "avx2": ("avx2", "fma", "f16c", "bmi2")}
+    return [name for name, needed in needs.items() if all(map(features.get, needed))]
+
+
 @functools.cache
 def host() -> Target:
+    """This processor, unless `TORCHWICK_TARGET` names a narrower one."""
+    if sys.platform != "linux":
+        raise NoNativeCode(f"there is no native code for {sys.platform}")
     import llvmlite.binding as llvm
 
     features = llvm.get_host_cpu_features()
-    machine = platform.machine()
-    if sys.platform != "linux":
-        raise Unsupported(f"there is no native code for {sys.platform}")
-    if machine == "aarch64":
-        vector_bytes, registers = 16, 32
-    elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
-        vector_bytes, registers = 64, 32
-    elif all(features.get(name) for name in ("avx2", "fma", "f16c")):
-        vector_bytes, registers = 32, 16
-    else:
-        raise Unsupported(f"there is no native code for this {machine} processor")
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+    supported, chosen = _supported(features), os.environ.get("TORCHWICK_TARGET", "").lower()
+    if not supported:
+        raise NoNativeCode(f"there is no native code for this {platform.machine()} processor")
+    if chosen and chosen not in supported:
+        raise NoNativeCode(f"TORCHWICK_TARGET is {chosen!r}, and this processor has {' and '.join(supported)}")
+    if chosen:
+        return dataclasses.replace(BASELINES[chosen], triple=llvm.get_process_triple())
+    own = {"triple": llvm.get_process_triple(), "cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
+    return dataclasses.replace(BASELINES[supported[0]], **own)

@@ -16,14 +16,11 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.dispatch.subgraphs import Staged
-from torchwick.errors import Unsupported
+from torchwick.errors import Unsupported, warn
 from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
-from torchwick.native.compiler import compile_graph
-from torchwick.native.drawing import NativeDraw
-from torchwick.native.executable import NativeCall
-from torchwick.native.target import Target, host
+from torchwick.native.target import NoNativeCode, Target, host
 from torchwick.ops import own
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
@@ -47,7 +44,7 @@ class Tally:
 
     def count(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if isinstance(node.op, NativeCall | NativeDraw):
+            if getattr(node.op, "is_native", False):
                 self.kernels += node.op.kernel_count
             elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op not in _NOT_WORK:
                 self.fallbacks[str(node.op)] = None
@@ -76,6 +73,8 @@ def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
 def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner]) -> Runner:
     try:
         return compile()
+    except NoNativeCode as reason:
+        warn(f"compiled graphs run on PyTorch's kernels: {reason.cause}", None, "")
     except Unsupported as reason:
         logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
     except Exception:
@@ -100,6 +99,8 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
 
 
 def _compile_lowered(graph: Graph, target: Target, tally: Tally) -> Runner:
+    from torchwick.native.compiler import compile_graph  # LLVM takes as long to import as the rest of the package
+
     compiled = compile_graph(graph, target)
     tally.count(compiled.nodes)
     for node in compiled.nodes:
@@ -108,7 +109,7 @@ def _compile_lowered(graph: Graph, target: Target, tally: Tally) -> Runner:
         else:
             tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
     run = replay_compiled(with_early_checks(compiled, inner_symbols(graph)))
-    return run if all(isinstance(node.op, NativeCall) for node in compiled.nodes) else _without_autograd(run)
+    return run if all(getattr(node.op, "is_native", False) for node in compiled.nodes) else _without_autograd(run)
 
 
 def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:

@@ -1,0 +1,96 @@
+"""The disk cache saves work, and nothing that happens to it changes a result."""
+
+import concurrent.futures
+import os
+
+import pytest
+import torch
+from oracle import cases, check_native
+
+from torchwick import cache
+from torchwick.native import building, jit
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHWICK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHWICK_CACHE_MB", "1")
+    return tmp_path / "code"
+
+
+@pytest.fixture
+def compiles_when_new(monkeypatch):
+    """Runs some programs as a new process would, and says how many schedules and object files that took."""
+    made, engines = [], []
+    for module, name in ((building, "schedule"), (jit, "object_code")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
+
+    def run(scale=2.0):
+        made.clear()
+        engines.append({})
+        for module in ("building", "executable"):
+            fresh = lambda target: engines[-1].get(target) or engines[-1].setdefault(target, jit.Jit(target))  # noqa: E731
+            monkeypatch.setattr(f"torchwick.native.{module}.jit_for", fresh)
+        check_native(lambda x, w: (x @ w).relu(), torch.randn(20, 30), torch.randn(30, 40))
+        check_native(lambda x, w: (x @ w).relu().sum(0) * scale, torch.randn(20, 30), torch.randn(30, 40))
+        return len(made)
+
+    return run
+
+
+def test_a_warm_cache_skips_the_back_end(compiles_when_new, folder):
+    assert (compiles_when_new(), compiles_when_new(), compiles_when_new(scale=3.0)) == (4, 0, 2)
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+
+
+DAMAGE = {
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "empty": lambda path: path.write_bytes(b""),
+    "altered": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\xa5"),
+    "removed": lambda path: path.unlink(),
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+    "another's contents": lambda path: path.write_bytes(max(set(path.parent.iterdir()) - {path}).read_bytes()),
+    "writable by others": lambda path: path.chmod(0o666),
+}
+
+
+@cases("damage", DAMAGE)
+def test_a_damaged_entry_costs_a_recompile(compiles_when_new, folder, damage):
+    compiles_when_new()
+    damage(max(folder.iterdir(), key=lambda path: path.stat().st_size))
+    assert compiles_when_new() > 0
+
+
+def test_a_folder_that_others_can_write_to_is_not_used(compiles_when_new, folder):
+    compiles_when_new()
+    folder.chmod(0o777)
+    assert compiles_when_new() == 4
+
+
+def test_a_cache_that_cannot_be_written_to(compiles_when_new, folder):
+    folder.write_text("in the way")
+    assert (compiles_when_new(), compiles_when_new()) == (4, 4)
+
+
+def test_the_least_recently_used_go_first_and_other_files_stay(folder):
+    folder.mkdir(mode=0o700)
+    (folder / "notes.txt").write_text("mine")
+    (folder / "partial-killed").write_bytes(b"x" * 500_000)
+    os.utime(folder / "partial-killed", (0, 0))
+    for number in range(30):
+        cache.keep(str(number), bytes(100_000))
+        os.utime(cache.entries()[-1][2], (number + 1, number + 1))
+        assert cache.fetch("0") is not None
+    assert sum(size for _, size, _ in cache.entries()) <= cache.limit()
+    assert cache.fetch("29") is not None and cache.fetch("1") is None
+    assert (folder / "notes.txt").exists() and not (folder / "partial-killed").exists()
+
+
+def test_racing_writers_leave_whole_entries():
+    def race(number):
+        cache.keep("key", bytes([number]) * 50_000)
+        return len(set(cache.fetch("key")))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(race, range(100))) == {1}

@@ -196,3 +196,16 @@ def test_a_truth_that_python_reads_is_checked_in_the_graph():
     for x in INPUTS * 2:
         assert_same(compiled(x), function(x))
     assert_compiled(compiled, compiles=3, native=True)
+
+
+def test_a_loop_writes_through_a_name_that_it_moves():
+    def function(x, kept):
+        z, left = x + 1, x.max()
+        while left > 0:
+            left = left - 1
+            z += x
+            z = kept
+        return kept
+
+    x = torch.tensor([4.0, 1.0])
+    assert_same(torchwick.compile(function)(x, torch.zeros(2)), function(x, torch.zeros(2)))

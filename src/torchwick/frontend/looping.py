@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from torchwick.dispatch.aliasing import owners, written_inputs
 from torchwick.dispatch.control_flow import while_loop
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
@@ -142,6 +143,19 @@ def _counted_by(vm: Interpreter, frame: Frame, cycle: set[int]) -> tuple[int, ra
     return heads[0], whole[taken:]
 
 
+def _require_no_shared_writes(vm: Interpreter, given: Any, returned: list[Any]) -> None:
+    """What a pass hands on is a copy, which would miss a later write to the original, and the other way round."""
+    tracing = vm.dispatcher.route.tracing
+    assert tracing is not None
+    if tracing is vm.tracing or not written_inputs(tracing.graph):
+        return
+    moved = [new for old, new in zip(given, returned) if isinstance(new, FakeTensor) and new is not old]
+    values = [tracing.value_of(new) for new in moved]
+    owner = owners(tracing.graph)
+    if any(new.may_be_another for new in moved) or any(owner[value] in tracing.graph.inputs for value in values):
+        raise Unsupported("a loop on a tensor writes in place, and carries a tensor that another name may share")
+
+
 def as_loop(
     vm: Interpreter, frame: Frame, test: FakeTensor, stays: bool, targets: dict[bool, int], join: int | None
 ) -> Fork | None:
@@ -179,6 +193,7 @@ def as_loop(
             leaves, ending = carried([MISSING if value is NULL else value for value in values])
             if ending != structure:
                 raise Unsupported("a loop on a tensor changes the kind of what it carries")
+        _require_no_shared_writes(vm, parts, leaves)
         return packed(goes_on, leaves)
 
     _, _, *parts = tensors.recorded(

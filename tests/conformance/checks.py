@@ -69,7 +69,7 @@ def compiled_once(op, limit):
 
 
 def with_gradients(function):
-    """Also gives which results track gradients, and the inputs' gradients for seeded cotangents."""
+    """Also gives which results track gradients, and each input's `.grad` for seeded cotangents."""
 
     def differentiated(*tensors):
         results = function(*tensors)
@@ -80,7 +80,8 @@ def with_gradients(function):
             return results, tracked
         seeded = torch.Generator().manual_seed(0)
         cotangents = [torch.randn(output.shape, generator=seeded).to(output.dtype) for output in outputs]
-        return results, tracked, torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True)
+        torch.autograd.backward(outputs, cotangents, inputs=inputs)
+        return results, tracked, [x.grad for x in inputs]
 
     return differentiated
 
@@ -88,9 +89,8 @@ def with_gradients(function):
 def differentiate_all(found):
     stats = []
     for forward in found:
-        for sample, want in with_eager_results(
-            [dataclasses.replace(forward, function=with_gradients(forward.function))]
-        ):
+        whole = dataclasses.replace(forward, function=with_gradients(forward.function))
+        for sample, want in with_eager_results([whole]):
             compiled = torchwick.compile(forward.function)
             assert_matches(sample, sample.run(with_gradients(compiled)), want)
             stats.append(torchwick.stats(compiled))

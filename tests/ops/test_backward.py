@@ -1,6 +1,7 @@
 """The ops that autograd's formulas and the optimizers call run natively, with eager's values and strides."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -51,7 +52,8 @@ ACTIVATIONS = {name: getattr(F, name) for name in NAMES} | {
     "gelu by tanh": functools.partial(F.gelu, approximate="tanh"),
     "elu in place": lambda x: F.elu(x * 1, 0.7, inplace=True),
     "logit": lambda x: torch.logit(x, 0.1),
-    "prelu": lambda x: F.prelu(x, x[0].detach()),
+    "lgamma": lambda x: x.lgamma(),
+    "prelu": lambda x: F.prelu(x, torch.arange(x.shape[1]) / 8),
     "softmax": lambda x: x.softmax(0),
     "log_softmax": lambda x: x.log_softmax(1),
     "slice": lambda x: x[1:, :-3],
@@ -66,6 +68,16 @@ ACTIVATIONS = {name: getattr(F, name) for name in NAMES} | {
 @cases("function", ACTIVATIONS)
 def test_activations_and_views(function, layout):
     check_gradients(function, [(5, 18)], layout)
+
+
+@cases("function", ACTIVATIONS)
+def test_kinks_and_values_that_are_not_finite(function):
+    """There are whole vectors of them, since eager's loop over the rest treats NaN differently."""
+    x = torch.tensor([0, 1, -1, 3, -3, 6, 0.5, -0.5, 0.1, 20, 21, 100, -1e30, math.inf, -math.inf, math.nan]).repeat(
+        4, 1
+    )
+    args = torch.randn(function(x).shape), x.requires_grad_()
+    check_native(torchwick.make_graph(gradients_of(function))(*args), *(arg.detach() for arg in args))
 
 
 def batch_norm(training):
@@ -111,6 +123,7 @@ RESAMPLINGS = {
     "reflected rows": lambda x: F.pad(x[0], (2, 3), "reflect"),
     "replicated": lambda x: F.pad(x, (3, -1, 6, 2), "replicate"),
     "replicated volume": lambda x: F.pad(x, (1, 1, 0, 2, 2, 0), "replicate"),
+    "shuffled": lambda x: F.pixel_shuffle(x[:, :4], 2),
     "doubled": lambda x: F.interpolate(x, scale_factor=2),
     "stretched and shrunk": lambda x: F.interpolate(x, (17, 3)),
 }
@@ -140,6 +153,24 @@ def test_losses(function, reduction):
     check_gradients(functools.partial(function, reduction=reduction), [IMAGE, IMAGE])
 
 
+VARYING = {name: (function, [IMAGE]) for name, function in (ACTIVATIONS | RESAMPLINGS).items()}
+del VARYING["doubled"], VARYING["stretched and shrunk"]  # PyTorch's own `interpolate` asks for plain sizes
+VARYING |= {name: (function, [IMAGE, IMAGE]) for name, function in LOSSES.items()}
+VARYING |= {name: case for name, case in NORMS.items() if case[1][0] == IMAGE}
+
+
+@cases("case", VARYING)
+def test_one_backward_pass_serves_every_batch_size(case):
+    function, shapes = case
+    compiled = torchwick.compile(function, fullgraph=True)
+    for batch in (7, 8, 9, 11):
+        torch.manual_seed(0)
+        args = example(function, [(batch, *shape[1:]) if shape == IMAGE else shape for shape in shapes])
+        torch.testing.assert_close(gradients_of(compiled)(*args), gradients_of(function)(*args), rtol=1e-5, atol=1e-5)
+    assert_compiled(compiled, compiles=2)
+    assert not torchwick.stats(compiled).fallbacks
+
+
 @cases("norm", {"batch": torch.nn.BatchNorm2d, "instance": torch.nn.InstanceNorm2d})
 def test_running_statistics_follow_eager(norm):
     mine, theirs = (norm(6, momentum=0.3, track_running_stats=True) for _ in range(2))
@@ -161,6 +192,7 @@ def adam_like(weights, grads, means, rate):
     torch._foreach_maximum_(spreads, 0.1)
     torch._foreach_div_(spreads, [rate + 1, rate + 2])
     torch._foreach_addcdiv_(weights, means, spreads, [-rate, -2 * rate])
+    torch._foreach_addcmul_(weights, means, grads, torch.arange(2.0) + 3)
     torch._foreach_add_(weights, grads, alpha=rate)
     torch._foreach_copy_(means, torch._foreach_pow(2.0, grads))
     torch._foreach_zero_(grads)

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from torchwick.ir.scalar import FLOATS
 from torchwick.ops.table import aten, require
+
+Tensors = list[torch.Tensor]
 
 _PREFIX = "aten::_foreach_"
 
@@ -27,6 +30,14 @@ _IRREGULAR: dict[str, Callable[..., Any]] = {
 }
 
 
+def _with_factors(xs: Tensors, firsts: Tensors, seconds: Tensors, factors: torch.Tensor) -> tuple[Tensors, ...]:
+    """`addcmul` and `addcdiv` may take their numbers from a vector. Multiplying by them saves reading it in Python."""
+    require(factors.shape == (len(xs),) and factors.is_contiguous() and factors.is_floating_point())
+    require(all(part.dtype == xs[0].dtype and part.dtype in FLOATS[:2] for part in (*xs, *firsts, *seconds)))
+    require(all(first.is_contiguous() for first in firsts))
+    return xs, [first * factor for first, factor in zip(firsts, factors.to(xs[0].dtype).unbind())], seconds
+
+
 def per_tensor(op: Any) -> Callable[..., Any] | None:
     """The decomposition of a `_foreach_*` op. They are too many to look up when the table is filled."""
     return _per_tensor(op) if getattr(op, "namespace", None) == "aten" else None
@@ -40,11 +51,12 @@ def _per_tensor(op: Any) -> Callable[..., Any] | None:
     in_place = name.endswith("_")
     ordinary = _IRREGULAR.get(name) or getattr(torch.Tensor if in_place else torch, name, None) or getattr(aten, name)
 
-    def decomposition(*args: Any, **kwargs: Any) -> list[torch.Tensor] | None:
+    def decomposition(*args: Any, **kwargs: Any) -> Tensors | None:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
-        # A lone tensor is one number for all. With dimensions, it is a table of numbers for Python to read.
         require(len(lengths) == 1 and 0 not in lengths)
-        require(not any(isinstance(arg, torch.Tensor) and (arg.ndim or len(args) > 2) for arg in args))
+        if len(args) == 4 and isinstance(args[3], torch.Tensor):
+            args = _with_factors(*args)
+        require(not any(isinstance(arg, torch.Tensor) and arg.ndim for arg in args))  # a lone one is a number for all
         columns = [arg if isinstance(arg, list | tuple) else [arg] * max(lengths) for arg in args]
         results = [ordinary(*row, **kwargs) for row in zip(*columns)]
         return None if in_place else results

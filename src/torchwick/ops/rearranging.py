@@ -113,9 +113,11 @@ def rot90(x: torch.Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> torc
 
 def _regrouped(x: torch.Tensor, split: Sequence[Size], order: Sequence[int], joined: Sequence[Size]) -> torch.Tensor:
     """Splits the last three dimensions, reorders the parts, and joins them again."""
-    require(not type_of(x).looks_channels_last)
+    last = type_of(x).looks_channels_last
+    require(x.ndim == 4 or not last)
     moved = x.reshape(math.prod(x.shape[:-3]), *split).permute(0, *(dim + 1 for dim in order))
-    return contiguous_copy(moved).view(*x.shape[:-3], *joined)
+    result = contiguous_copy(moved).view(*x.shape[:-3], *joined)
+    return result.clone(memory_format=torch.channels_last) if last else result
 
 
 @composite(aten.pixel_shuffle.default)

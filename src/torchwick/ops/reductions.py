@@ -142,7 +142,9 @@ _spread(aten.std_mean.correction, root=True, with_mean=True)
 def vector_norm(
     x: torch.Tensor, order: Number = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    require(dtype in (None, x.dtype) and x.numel() and not isinstance(order, complex))
+    require(x.dtype in FLOATS and x.numel() and not isinstance(order, complex))
+    require(dtype is None or torch.promote_types(x.dtype, dtype) == dtype)
+    x = x.to(dtype or x.dtype)
     size = widened(x).abs()
     if order == 0:
         return (size != 0).sum(dims, keepdim).to(x.dtype)

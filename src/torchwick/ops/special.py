@@ -75,6 +75,22 @@ def lgamma(x: Scalar) -> Scalar:
     return call("lgamma", x)
 
 
+@pointwise(aten.digamma.default)
+def digamma(narrow: Scalar) -> Scalar:
+    """Stirling's series ten steps up, where it is exact to float64, and the reflection formula below zero."""
+    x = narrow.to(torch.float64)
+    positive = where(x < 0, 1 - x, x)
+    far, series = positive + 10, const(0, x.dtype)
+    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (far * far)
+    total = vmath.log(far) - 0.5 / far - series - 1 / positive
+    for step in range(1, 10):
+        total = total - 1 / (positive + step)
+    fraction = x - apply("trunc", x)
+    reflected = where(fraction.eq(0), math.nan, total - math.pi / call("tan", math.pi * fraction))
+    return where(x < 0, reflected, total)
+
+
 @pointwise(aten.nextafter.default, dtypes=FLOATS[:2])
 def nextafter(a: Scalar, b: Scalar) -> Scalar:
     return call("nextafter", a, b)

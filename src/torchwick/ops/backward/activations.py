@@ -1,4 +1,4 @@
-"""The gradients of the activation functions. At a kink, or at NaN, each takes the side that eager takes."""
+"""The gradients of the activation functions. At a kink, or at NaN, each takes the side of eager's vector loop."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def gelu_backward(grad: Scalar, x: Scalar, *, approximate: str = "none") -> Scal
 
 @pointwise(aten.hardtanh_backward.default, dtypes=FLOATS)
 def hardtanh_backward(grad: Scalar, x: Scalar, low: Number = -1, high: Number = 1) -> Scalar:
-    return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
 
 
 @pointwise(aten.leaky_relu_backward.default, dtypes=FLOATS, follows_last=True)
@@ -67,7 +67,7 @@ def elu_backward(
 ) -> Scalar:
     floor = const(alpha, x.dtype) * scale
     slope = x + floor if is_result else floor * vmath.exp(x * input_scale)
-    return where(x <= 0, grad * input_scale * slope, grad * scale)
+    return where(x > 0, grad * scale, grad * input_scale * slope)
 
 
 @pointwise(aten.softplus_backward.default, dtypes=FLOATS)
@@ -89,12 +89,12 @@ def hardsigmoid_backward(grad: Scalar, x: Scalar) -> Scalar:
 
 @pointwise(aten.hardswish_backward.default, dtypes=FLOATS)
 def hardswish_backward(grad: Scalar, x: Scalar) -> Scalar:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @pointwise(aten.hardshrink_backward.default, aten.softshrink_backward.default, dtypes=FLOATS[:2])
 def shrink_backward(grad: Scalar, x: Scalar, limit: Number = 0.5) -> Scalar:
-    return where(abs(x) <= limit, 0, grad)
+    return where(abs(x) > limit, grad, 0)
 
 
 @pointwise(aten.logit_backward.default, dtypes=FLOATS[:2])
@@ -102,7 +102,7 @@ def logit_backward(grad: Scalar, x: Scalar, eps: float | None = None) -> Scalar:
     slope = grad / (x * (1 - x))
     if eps is None or eps < 0:
         return where((x < 0) | (x > 1), math.nan, slope)
-    return where((x < eps) | (x > 1 - const(eps, x.dtype)), 0, slope)
+    return where((x >= eps) & (x <= 1 - const(eps, x.dtype)), slope, 0)
 
 
 @composite(aten._prelu_kernel_backward.default)

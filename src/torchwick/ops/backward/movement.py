@@ -94,7 +94,7 @@ def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
         return margin.flip(dim) if reflects else margin.sum(dim, True)
 
     @composite(op)
-    def backward(grad: torch.Tensor, x: torch.Tensor, pad: Sequence[Size]) -> torch.Tensor:
+    def backward(grad: torch.Tensor, x: torch.Tensor, pad: Sequence[Size]) -> Any:
         """Folds each margin back onto the elements that it copied, one dimension at a time."""
         require(forward(x, pad).shape == grad.shape and grad.dtype == x.dtype)
         grad = widened(grad)

@@ -17,3 +17,5 @@ def test_a_seeded_slice_of_opinfo():
     assert finished.returncode == 0, finished.stdout + finished.stderr
     native = next(line for line in finished.stdout.splitlines() if line.endswith("captured, native"))
     assert int(native.split()[0]) >= 27
+    trained = next(line for line in finished.stdout.splitlines() if line.endswith("%  native"))
+    assert int(trained.split()[0]) >= 25

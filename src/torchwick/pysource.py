@@ -19,7 +19,7 @@ class FunctionWriter:
     def __init__(self, name: str, known: Mapping[str, Any] | None = None) -> None:
         self.name = name
         self.lines: list[str] = []
-        self._namespace: dict[str, Any] = dict(known or {})
+        self.namespace: dict[str, Any] = dict(known or {})
         self._names: dict[int, str] = {}
 
     def constant(self, value: object) -> str:
@@ -28,13 +28,13 @@ class FunctionWriter:
             return repr(value)
         if id(value) not in self._names:
             self._names[id(value)] = f"c{len(self._names)}"
-            self._namespace[self._names[id(value)]] = value
+            self.namespace[self._names[id(value)]] = value
         return self._names[id(value)]
 
     def build(self, parameters: Iterable[str], body: Iterable[str] | None = None) -> Callable[..., Any]:
         header = f"def {self.name}({', '.join(parameters)}):"
         text = "\n ".join([header, *(self.lines if body is None else body)])
-        namespace = dict(self._namespace)
+        namespace = dict(self.namespace)
         exec(_code_of(text, f"<torchwick {self.name}>"), namespace)
         function: Callable[..., Any] = namespace.pop(self.name)
         return function

@@ -105,6 +105,11 @@ def pytorchs_stance() -> str:
     return "default" if stance is None else str(stance.stance)
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """Of its C++ object."""
+    return tensor._cdata
+
+
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 

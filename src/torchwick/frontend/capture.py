@@ -13,10 +13,11 @@ from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Unsupported
 from torchwick.frontend.frames import Suspension
-from torchwick.frontend.guards import Check, Source
+from torchwick.frontend.guards import Source
 from torchwick.frontend.interpreter import Interpreter, Plan, Stopped
 from torchwick.frontend.rebuilding import Finish, Rebuilder
 from torchwick.frontend.resuming import Call, Resumption
+from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves

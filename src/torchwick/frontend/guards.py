@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from torchwick import torch_private
+from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import same_atom
 from torchwick.ir import symbolic
 from torchwick.ir.types import TensorType
 from torchwick.pysource import FunctionWriter, tuple_of
-
-Check = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _SINGLETON_TYPES = (type(None), bool, type(...), type(NotImplemented), torch.dtype, torch.layout)
 
@@ -104,10 +103,7 @@ class Guards:
     def build(self, *groups: Iterable[Source]) -> Check:
         """The function gives a tuple of values for each group of sources, or None when a guard fails."""
         result = tuple_of(tuple_of(source.code for source in group) for group in groups)
-        body = [f" {line}" for line in (*self._writer.lines, f"return {result}")]
-        check: Any = self._writer.build([ARGS, KWARGS], ["try:", *body, "except Exception:", " return"])
-        check.explain = functools.partial(_explain, self._writer, self._subjects)
-        return cast(Check, check)
+        return Check(self._writer, result, functools.partial(_explain, self._writer, self._subjects))
 
 
 def _explain(writer: FunctionWriter, subjects: dict[str, str], args: Any, kwargs: Any) -> str:

@@ -16,11 +16,12 @@ from torchwick.errors import GraphBreak, GuardFailed, Location, Unsupported, des
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.concrete import take_one_step
 from torchwick.frontend.frames import Suspension
-from torchwick.frontend.guards import Check, Source
+from torchwick.frontend.guards import Source
 from torchwick.frontend.interpreter import Plan
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.rebuilding import Finish
 from torchwick.frontend.resuming import Call, Resumption
+from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import NextItem, TailCall
 from torchwick.frontend.varying import History
 from torchwick.runtime import stance

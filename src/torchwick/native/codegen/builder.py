@@ -232,7 +232,8 @@ class Builder:
         label, body = self._fresh()[1:], Block(self.block.depth + 1)
 
         def leave_unless(condition: str) -> None:
-            self.do(f"br i1 {condition}, label %{label}.stay, label %{label}.exit\n{label}.stay:")
+            stay = self._fresh()[1:]
+            self.do(f"br i1 {condition}, label %{stay}.stay, label %{label}.exit\n{stay}.stay:")
 
         with self.inside(body):
             yield leave_unless

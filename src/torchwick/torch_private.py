@@ -32,6 +32,7 @@ dispatch_disabled: Callable[[], Any] = _C._DisableTorchDispatch
 autocast_disabled: Callable[[], Any] = _C._DisableAutocast
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 increment_versions: Callable[[Any], None] = _C._increment_version
@@ -41,6 +42,7 @@ functions_disabled: Callable[[], Any] = _C.DisableTorchFunction
 parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
 
 
@@ -78,10 +80,19 @@ def modes_set_aside(count: int | None = None) -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
 
-def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool) -> Any:
+def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool, keep_graph: bool = False) -> tuple[Any, ...]:
     """`torch.autograd.grad`, without its checks, which load sympy. An unused input gets None."""
     engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(outputs, grads, create_graph, create_graph, inputs, True, False)
+    return tuple(engine.run_backward(outputs, grads, keep_graph or create_graph, create_graph, inputs, True, False))
+
+
+def saves_tensors(node: Any) -> bool:
+    """For a node of autograd's."""
+    return any(name.startswith("_raw_saved_") for name in dir(type(node)))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_pytorch_compiling() -> bool:
@@ -189,6 +200,11 @@ DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableCont
 ASSOCIATIVE_SCAN = os.path.join(_FOLDER, "_higher_order_ops", "associative_scan.py"), "associative_scan"
 INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 
+GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+OPTIMIZERS_FOLDER = os.path.join(_FOLDER, "optim", "")
+_optimizers: Any = sys.modules["torch.optim.optimizer"]
+OPTIMIZER_READS_NUMBER: Any = _optimizers._get_value
+GROUPS_TENSORS: Any = _C._group_tensors_by_device_and_dtype
 MODULE_CALL: Any = _module.Module._wrapped_call_impl
 MODULE_CALL_BODY: tuple[str, Any] = ("_call_impl", _module.Module._call_impl)
 MODULE_COMPILED_CALL = "_compiled_call_impl"

@@ -22,6 +22,7 @@ from torchwick.frontend.decoder import decode
 from torchwick.frontend.flow import flow_of
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator
+from torchwick.frontend.gradients import Gradients
 from torchwick.frontend.heap import Heap
 from torchwick.frontend.instructions import INSTRUCTIONS
 from torchwick.frontend.machine import Machine
@@ -72,6 +73,7 @@ class Interpreter(Machine):
         self.shadows = Shadows(self.heap)
         self.classes = Classes(self.heap, self.shadows)
         self.modes = Modes(self.heap)
+        self.gradients = Gradients(self)
         self.caller_is_handling = sys.exception() is not None
         self.generators: list[Generator] = []
         self.taken_over: dict[Generator, Generator] = {}  # its copies of those that earlier pieces left behind

@@ -6,6 +6,8 @@ Importing the families fills the tables in `table`.
 from torchwick.ops import (
     activations,
     attention,
+    attention_dropout,
+    backward,
     convolution,
     factories,
     indexing,
@@ -18,6 +20,7 @@ from torchwick.ops import (
     pooling,
     rearranging,
     reductions,
+    scattering,
     special,
     views,
 )
@@ -25,6 +28,8 @@ from torchwick.ops import (
 __all__ = [
     "activations",
     "attention",
+    "attention_dropout",
+    "backward",
     "convolution",
     "factories",
     "indexing",
@@ -37,6 +42,7 @@ __all__ = [
     "pooling",
     "rearranging",
     "reductions",
+    "scattering",
     "special",
     "views",
 ]

@@ -18,11 +18,21 @@ from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
 from torchwick.ir.scalar import Scalar, load
 from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
-from torchwick.native.kernels import Attention, Kernel, Loops, Matmul, Scan
+from torchwick.native.kernels import (
+    Attention,
+    AttentionBackward,
+    AttentionForward,
+    Kernel,
+    Loops,
+    Matmul,
+    Scan,
+    Scatter,
+)
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.tails import Tail, find_tails
 from torchwick.native.views import Roots, point_in_root
-from torchwick.ops import own
+from torchwick.ops import bits, own
+from torchwick.ops.attention import Pulling
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 
 _MOST_READS = 3  # a norm's passes over its row
@@ -80,10 +90,15 @@ class Fusion:
             # Every new value is complete before the first one is written, so two inputs can swap their contents.
             self._buffered.add(self._roots[node.args[1]])
             self._copy(Plan(commits=True), node.args[1], node.args[0])
+        elif PRIMITIVES[node.op].kind is Kind.ATTENTION:
+            if any(map(self._is_needed, node.outputs)):
+                self._add_attention(node)
         else:
-            for value in node.outputs:
-                if value.type.numel and (self._reads[value] or value in self._buffered):
-                    self._place(node, value)
+            for value in filter(self._is_needed, node.outputs):
+                self._place(node, value)
+
+    def _is_needed(self, value: Value) -> bool:
+        return bool(value.type.numel and (self._reads[value] or value in self._buffered))
 
     def _place(self, node: Node, value: Value) -> None:
         reads = list(self._reads[value])
@@ -98,6 +113,8 @@ class Fusion:
             self._add_matmul(value, self._tails[value])
         elif node.op is own.overwrite:
             self._add_overwrite(node)
+        elif PRIMITIVES[node.op].kind is Kind.SCATTER:
+            self._add_scatter(node)
         elif node.op is aten.cat.default:
             self._add_concatenation(node)
         else:
@@ -109,9 +126,9 @@ class Fusion:
         plan, kind = reads[0][0], PRIMITIVES[node.op].kind
         if plan.tail is not None and value in plan.tail.inner:
             return True
-        if value in self._tails or value in self._copies or kind in (Kind.ATTENTION, Kind.SCAN, Kind.EFFECT):
+        if value in self._tails or value in self._copies or kind in (Kind.SCAN, Kind.SCATTER, Kind.EFFECT):
             return False
-        if not node.inputs or node.op is aten.full_like.default:
+        if not node.inputs or node.op in (aten.full_like.default, bits.unpack_bits):
             return True
         if len(reads) > _MOST_READS or any(len(reader.inlined) > _MOST_INLINED for reader, _ in reads):
             return False
@@ -121,6 +138,8 @@ class Fusion:
             return False
         if node.op is aten.cat.default and len(node.inputs) > _MOST_INLINED_PARTS:
             return False
+        if kind is Kind.POINTWISE and known_equal(value.type.numel, 1):
+            return True
         if kind in (Kind.REDUCTION, Kind.MATMUL):
             point = reads[0][1].indices
             inside = all(index.is_within(size) for index, size in zip(point, value.type.shape))
@@ -148,7 +167,7 @@ class Fusion:
             return
         copy, write = self._copies[value]
         for reader, read in reads:
-            in_step = reader is write and read.indices == write.kernel.place.indices
+            in_step = reader is write and isinstance(write.kernel, Loops) and read.indices == write.kernel.place.indices
             if reader is not copy and not in_step and self._backwards[reader] <= self._backwards[write]:
                 return
         self.homes[value] = copy.kernel.place.detail[0]
@@ -163,26 +182,40 @@ class Fusion:
         plan.kernel = kernel
         self._backwards[plan] = len(self._backwards)
         for name, expression in kernel.expressions().items():
-            if name != "place":
+            if name != "place" and name not in kernel.further_places():
                 self._note_reads(plan, expression)
+        for position in (data for index in kernel.place.indices for data in index.data()):
+            self._note_reads(plan, position)
         return plan
 
     def _add_plain(self, node: Node, value: Value) -> None:
         plan, kind = Plan(), PRIMITIVES[node.op].kind
-        if kind in (Kind.ATTENTION, Kind.SCAN):
+        if kind is Kind.SCAN:
             variables = tuple(map(plan.new_var, value.type.shape))
             point = tuple(var.index for var in variables)
         else:
             variables, point = plan.span(value.type.shape)
         place, element = self._read(value, point), self._element(plan, value, point)
-        if kind is Kind.ATTENTION:
-            fields = element._asdict()
-            self._add(plan, Attention(variables, place, fields.pop("values"), **fields))
-        elif kind is Kind.SCAN:
+        if kind is Kind.SCAN:
             dim = node.args[1] % len(variables)
             self._add(plan, Scan((*replaced(variables, dim), variables[dim]), place, element))
         else:
             self._add(plan, Loops(variables, place, element))
+
+    def _add_attention(self, node: Node) -> None:
+        """One kernel makes all the results: the first always, and the others where they are needed."""
+        plan, (first, *others) = Plan(), node.outputs
+        for value in node.outputs:
+            self._share_buffer(value, list(self._reads[value]))
+        variables = tuple(map(plan.new_var, first.type.shape))
+        point = tuple(var.index for var in variables)
+        element = self._element(plan, first, point)
+        fields = element._asdict()
+        fields |= fields.pop("scoring")._asdict()
+        for value, (name, at) in zip(others, fields.pop("results").items(), strict=True):
+            fields[f"{name}_place"] = self._read(value, at) if self._is_needed(value) else None
+        make = AttentionBackward if isinstance(element, Pulling) else AttentionForward
+        self._add(plan, make(variables, self._read(first, point), fields.pop("values"), **fields))
 
     def _add_matmul(self, value: Value, tail: Tail) -> None:
         plan, result = Plan(tail=tail), tail.matmul.result
@@ -197,9 +230,16 @@ class Fusion:
     def _add_overwrite(self, node: Node) -> None:
         base, source, strides, offset = node.args
         region = node.result.type.viewed(source.type.shape, strides, offset)
-        write = self._copy(Plan(), source, node.result, region)
-        copy = self._copy(Plan(), base, node.result)
-        root = self._roots[base]
+        self._start_from(base, node.result, self._copy(Plan(), source, node.result, region))
+
+    def _add_scatter(self, node: Node) -> None:
+        plan = Plan()
+        ordered, independent, point, value, adds = self._element(plan, node.result, ())
+        kernel = Scatter((*ordered, *independent), self._read(node.result, point), value, len(ordered), adds)
+        self._start_from(node.args[0], node.result, self._add(plan, kernel))
+
+    def _start_from(self, base: Value, result: Value, write: Plan | None) -> None:
+        copy, root = self._copy(Plan(), base, result), self._roots[base]
         if write and copy and known_equal(base.type, root.type) and root not in self._inputs:
             self._copies.setdefault(root, (copy, write))
 

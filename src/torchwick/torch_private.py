@@ -12,6 +12,7 @@ import torch
 import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
+import torch.utils.checkpoint
 
 _C: Any = torch._C
 _module: Any = torch.nn.modules.module
@@ -23,6 +24,7 @@ _holds_apply = vars(torch.autograd.Function)["apply"] is native_apply
 FunctionBase: Any = torch.autograd.Function if _holds_apply else torch.autograd.function._SingleLevelFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
+RecomputedEnough = torch.utils.checkpoint._StopRecomputationError
 TensorBase: type = _C.TensorBase
 EXTENSION_PATH: str = _C.__file__
 
@@ -78,6 +80,32 @@ def modes_set_aside(count: int | None = None) -> Iterator[None]:
     finally:
         for mode in reversed(taken):
             _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """For running a whole graph from inside a dispatch mode."""
+    guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
+        yield
+
+
+def has_saving_hooks() -> bool:
+    """Whether `checkpoint`, `save_on_cpu` or the like is handed each tensor that autograd saves."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def saving_hooks_set_aside() -> Iterator[None]:
+    taken = []
+    while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        taken.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(taken):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool, keep_graph: bool = False) -> tuple[Any, ...]:
@@ -163,6 +191,34 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     )
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What lies under all the wrappers of `torch.func`."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_only_transformed() -> bool:
+    """Whether all that watches this thread's ops is `torch.func`, or forward-mode autograd."""
+    return not (_C._len_torch_dispatch_stack() or _C._is_torch_function_mode_enabled() or _C._is_tracing())
+
+
+@contextlib.contextmanager
+def transforms_set_aside() -> Iterator[None]:
+    taken = [_C._functorch.pop_dynamic_layer_stack() for _ in range(_C._functorch.get_dynamic_layer_stack_depth())]
+    try:
+        yield
+    finally:
+        for layer in reversed(taken):
+            _C._functorch.push_dynamic_layer_stack(layer)
+
+
+def is_collective(op: Any) -> bool:
+    """For any callable."""
+    name = op._qualified_op_name if isinstance(op, OpOverloadPacket) else op.name() if isinstance(op, OpOverload) else ""
+    return name.lstrip("_").startswith(("c10d", "dtensor", "symm_mem"))
+
+
 # What the bytecode interpreter must recognise.
 
 OPERATOR_NAMESPACES: tuple[Any, ...] = (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
@@ -204,7 +260,10 @@ GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_h
 OPTIMIZERS_FOLDER = os.path.join(_FOLDER, "optim", "")
 _optimizers: Any = sys.modules["torch.optim.optimizer"]
 OPTIMIZER_READS_NUMBER: Any = _optimizers._get_value
+FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 GROUPS_TENSORS: Any = _C._group_tensors_by_device_and_dtype
+_data_parallel: Any = torch.nn.parallel.DistributedDataParallel
+DATA_PARALLEL_STAGES = _data_parallel._pre_forward, _data_parallel._post_forward
 MODULE_CALL: Any = _module.Module._wrapped_call_impl
 MODULE_CALL_BODY: tuple[str, Any] = ("_call_impl", _module.Module._call_impl)
 MODULE_COMPILED_CALL = "_compiled_call_impl"

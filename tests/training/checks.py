@@ -21,9 +21,9 @@ def compare(scenario, *, native=True, most_compiles=None, backend="native", full
     assert_same(scenario(wrap), want, **tolerance)
     assert wrapped
     for stats in map(torchwick.stats, wrapped):
-        assert 0 < stats.compiles <= (most_compiles or stats.compiles) and not stats.eager_calls
+        assert 0 < stats.compiles <= (most_compiles or stats.compiles) and not stats.eager_calls, stats
         if native and backend == "native":
-            assert stats.kernels and not stats.fallbacks
+            assert stats.kernels and not stats.fallbacks, stats
 
 
 def follows_eager(**options):

@@ -399,6 +399,12 @@ def test_checkpoint(place, reentrant):
     compare(scenario)
 
 
+@on_both_backends()
+def test_checkpoints_around_one_function_at_two_sizes(wrap):
+    run, xs = wrap(lambda x: (x.sin() * x.sum(0)).exp()), [leaf(2, 3), leaf(4, 3)]
+    return grad(sum(checkpoint(run, x, use_reentrant=False).sum() for x in xs), xs)
+
+
 @follows_eager(fullgraph=False, native=False)
 def test_a_checkpoint_updates_statistics_twice(wrap):
     norm = nn.BatchNorm1d(3)
@@ -499,7 +505,7 @@ def test_gradients_through_control_flow(function, inside):
             seen.append([arg.grad for arg in args])
         return seen
 
-    compare(scenario, native=function in (by_cond, by_if), fullgraph=not inside, most_compiles=None if inside else 1)
+    compare(scenario, native=function in (by_cond, by_if), most_compiles=2 if inside else 1)
 
 
 @follows_eager(most_compiles=2)

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -172,28 +174,45 @@ def test_a_step_that_fails_changes_nothing(backend):
 
 
 def test_an_interrupted_step_is_whole_or_not_at_all():
-    """The signal comes from inside the graph, once the weights have changed, on the step that also makes the state."""
+    """The signal comes from a deferred `print`: after the graph has changed the weights, before the state is made."""
 
-    def interrupting(graph, examples):
-        def run(*args):
-            results = graph(*args)
+    class Interrupting:
+        def write(self, text):
             signal.raise_signal(signal.SIGINT)
-            return results
 
-        return run
-
-    nets = [network()]
+    nets, log = [network()], Interrupting()
     nets.append(copy.deepcopy(nets[0]))
     optimizers = [optim.AdamW(net.parameters(), 0.01) for net in nets]
-    eager, step = map(stepper, nets, optimizers)
-    step = torchwick.compile(step, fullgraph=True, backend=interrupting)
+    eager, plain = map(stepper, nets, optimizers)
+    step = torchwick.compile(lambda *given: (print("step", file=log), plain(*given)), fullgraph=True)
+    for _ in range(3):
+        eager(*(given := batch()))
+        with pytest.raises(KeyboardInterrupt):
+            step(*given)
+        assert_same(*map(state, nets, optimizers))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("backend", ["native", "eager"])
+def test_an_endless_loop_in_a_step_can_be_interrupted(backend):
+    def step(weight, limit):
+        weight.square().sum().backward()
+        with torch.no_grad():
+            weight -= weight.grad
+        weight.grad = None
+        return torchwick.while_loop(lambda count: count != limit, lambda count: (count + 1,), (torch.tensor(0),))
+
+    step, weight = torchwick.compile(step, fullgraph=True, backend=backend), torch.ones(3, requires_grad=True)
+    step(weight, torch.tensor(2))
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        step(weight, torch.tensor(-1))
+    assert weight.tolist() == [-1, -1, -1]
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A process that was started in the background ignores SIGINT."""
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for _ in range(3):
-            eager(*(given := batch()))
-            with pytest.raises(KeyboardInterrupt):
-                step(*given)
-            assert_same(*map(state, nets, optimizers))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    yield
+    signal.signal(signal.SIGINT, earlier)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchwick import interrupts
+
 from torchwick.dispatch import dispatcher
 from torchwick.dispatch.agreement import Side, is_laid_out_as, require_agreement, restrided
 from torchwick.dispatch.differentiating import Pull, call_region
@@ -148,6 +150,7 @@ def _entering(carried: Any) -> Side:
 
 def _run_while(cond_fn: Function, body_fn: Function, carried: tuple[Any, ...]) -> tuple[Any, ...]:
     while _predicate("while_loop", cond_fn(*carried)):
+        interrupts.let_through()
         carried = _as_carried(body_fn(*carried))
     return carried
 

@@ -9,6 +9,8 @@ import torch
 
 from torchwick.dispatch import dispatcher, schema
 from torchwick.dispatch.dispatcher import Args
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.ir.graph import leaves
 from torchwick.dispatch.subgraphs import Staged, Subgraph, stage
 from torchwick.errors import Unsupported
 from torchwick.ir.symint import type_of
@@ -54,6 +56,8 @@ class _Attaching(torch.autograd.Function):
         if active := dispatcher.innermost():
             with torch.enable_grad():  # which is what the node must record
                 results = tuple(active.call(op, *args))
+            for result in leaves(FakeTensor, results):
+                result.may_be_another = False
         else:
             results = tuple(result.detach() for result in op.results_in(args))
         with_history = dict(zip(map(id, op.results_in(args)), results)) | {id(x): x for x in args[: op.places.start]}

@@ -22,6 +22,8 @@ from torchwick.ops.table import aten
 Pull = Callable[[Callable[..., Any]], Callable[..., tuple[torch.Tensor, ...]]]
 Backward = Callable[[Any, Pull, Args, Args], Any]
 
+_FLAGS_IN_A_NUMBER = 60
+
 
 def call_region(region: schema.Region, args: Args, backward: Backward | None = None) -> tuple[Any, ...]:
     """Sends a region down the active route. `backward` may build its gradient out of the pullbacks of its parts."""
@@ -52,6 +54,7 @@ class RegionFunction(torch.autograd.Function):
     """A graph must give every operand a gradient, so one that the run did not use gets zeros.
 
     Whoever can turn those back into None sets `reports_use` on the node, and finds a flag for each edge in its `used`.
+    Or it names the `decisive` edges as well: the graph then assumes that their flags are as they were when captured.
     """
 
     @staticmethod
@@ -60,6 +63,7 @@ class RegionFunction(torch.autograd.Function):
         ctx.numbers = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
         ctx.set_materialize_grads(False)
+        ctx.decisive = set()
         with torch.set_grad_enabled(dispatcher.innermost() is not None):  # which is what the node must record
             results = _call(region, args)
         ctx.kinds = [(result.shape, result.dtype) if _is_continuous(result) else None for result in results]
@@ -79,14 +83,14 @@ class RegionFunction(torch.autograd.Function):
             for grad, kind in zip(grads, ctx.kinds)
             if kind
         )
-        is_recorded, ctx.unused = dispatcher.innermost() is not None, []
+        is_recorded, doubtful = dispatcher.innermost() is not None, set[int]()
 
         def pull(function: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
             def pulled(*given: Any) -> tuple[Any, ...]:
                 found = _pullback(function, wanted, given[: len(args)], given[len(args) :])
                 if not is_recorded:
                     return found
-                ctx.unused += [edge for edge, grad in enumerate(found) if grad is None]
+                doubtful.update(edge for edge, grad in enumerate(found) if grad is None)
                 flags = [torch.tensor([grad is not None for grad in found])] if ctx.reports_use else []
                 filled = (torch.zeros_like(given[p]) if grad is None else grad for p, grad in zip(wanted, found))
                 return *(grad.contiguous() for grad in filled), *flags
@@ -96,10 +100,21 @@ class RegionFunction(torch.autograd.Function):
         if ctx.backward_of_parts is not None and ctx.state is None:
             found = ctx.backward_of_parts(ctx.region, pull, args, grads)
         else:
+            doubtful.update(range(len(wanted)))
             found = Pullback(ctx.region, pull(ctx.region.run), wanted, ctx.reports_use)(ctx.state, *args, *grads)
         ctx.used = found[-1] if ctx.reports_use else None
         by_position = dict(zip(wanted, found))
+        for edge in _unused(ctx.used, sorted(doubtful & ctx.decisive)):
+            del by_position[wanted[edge]]
         return None, None, None, *(by_position.get(position) for position in range(len(args)))
+
+
+def _unused(flags: torch.Tensor, edges: list[int]) -> Iterator[int]:
+    """Reads many flags as one number, since a capture pays for each read."""
+    for start in range(0, len(edges), _FLAGS_IN_A_NUMBER):
+        part = edges[start : start + _FLAGS_IN_A_NUMBER]
+        bits = int(torch.stack([flags[edge].long() * 2**place for place, edge in enumerate(part)]).sum().item())
+        yield from (edge for place, edge in enumerate(part) if not bits >> place & 1)
 
 
 def _is_continuous(tensor: torch.Tensor) -> bool:

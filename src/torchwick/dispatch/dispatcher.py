@@ -12,11 +12,11 @@ import torch
 
 from torchwick import torch_private
 from torchwick.dispatch import devices
-from torchwick.dispatch.fake_tensor import as_fake
+from torchwick.dispatch.fake_tensor import FakeTensor, as_fake
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import map_leaves
-from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch
+from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch, type_of
 from torchwick.ops.own import Interceptor
 from torchwick.ops.table import aten
 
@@ -29,6 +29,12 @@ Kwargs = dict[str, Any]
 _CONVERTED = (torch.Tensor, torch.device, *TORCH_NUMBERS)
 # C++ that cannot handle symbolic sizes asks for plain ones.
 _STATIC_QUERIES = {aten.size.default: "shape", aten.stride.default: "strides"}
+# Forward-mode autograd asks these of a tensor and its tangent.
+_COMPARISONS: dict[Any, Any] = {
+    aten.is_same_size.default: lambda a, b: a.shape == b.shape,
+    aten._has_same_storage_numel.default: lambda a, b: a.offset + a.span == b.offset + b.span,
+}
+_KEEPING_ZERO = {aten.mul.Tensor: 2, aten.dot.default: 2, aten.div.Tensor: 1, aten._to_copy.default: 1}  # by operands
 # What is left of these composites is what a graph should show: a conversion or nothing, and a read of a value.
 _ALWAYS_OPENED = (aten.to, aten.type_as, aten.item, aten.is_nonzero)
 # These read values only to validate them, or to make sizes that do not show in their result.
@@ -87,6 +93,8 @@ class Dispatcher(Interceptor):
         kwargs = kwargs or {}
         if op in _STATIC_QUERIES:
             return [int(number) for number in getattr(args[0].tensor_type, _STATIC_QUERIES[op])]
+        if op in _COMPARISONS and self.route.is_fake:
+            return _COMPARISONS[op](*map(type_of, args))
         if behaviour(op).is_composite and not self._keeps(op):
             with self:
                 return torch_private.call_composite(op, args, kwargs)
@@ -94,6 +102,13 @@ class Dispatcher(Interceptor):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # a literal, which each run must get its own copy of
             op = aten.lift_fresh_copy.default
+        if self.route.is_fake and _gives_absent_gradient(op, args):
+            zeros = aten.zeros.default, args, kwargs
+            if op is not aten._efficientzerotensor.default:
+                zeros = aten.zeros_like.default, (self._send(op, args, kwargs),), {}
+            result = self._send(*zeros)
+            result.memory.is_absent_gradient = True
+            return result
         return self._send(op, args, kwargs)
 
     def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +139,13 @@ class Dispatcher(Interceptor):
             yield
         finally:
             self.route = outer
+
+
+def _gives_absent_gradient(op: Any, args: Args) -> bool:
+    """Autograd has a zero for a tangent that is absent. Unlike a real one, it stays zero when it meets infinity."""
+    if op in _KEEPING_ZERO:
+        return any(isinstance(x, FakeTensor) and x.memory.is_absent_gradient for x in args[: _KEEPING_ZERO[op]])
+    return op is aten._efficientzerotensor.default
 
 
 def innermost() -> Dispatcher | None:

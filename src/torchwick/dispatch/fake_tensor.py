@@ -20,6 +20,7 @@ class Memory:
     """Stands for a storage: fakes that share one are views of each other."""
 
     belongs_to_caller: bool = False
+    is_absent_gradient: bool = False  # zeros that autograd made in place of one
     is_literal: bool = False  # the program's text alone decides its contents, which the fakes' payloads hold
 
 
@@ -128,7 +129,8 @@ def require_strided(tensor: torch.Tensor) -> None:
 
 
 def require_typed(tensor: torch.Tensor) -> None:
-    if tensor.is_nested or tensor.is_quantized or torch_private.is_wrapped(tensor):
+    is_wrapped = not isinstance(tensor, FakeTensor) and torch_private.is_wrapped(tensor)
+    if tensor.is_nested or tensor.is_quantized or is_wrapped:
         raise Unsupported("nested, quantized and wrapped tensors cannot be captured")
 
 

@@ -45,9 +45,10 @@ class Faking:
             fake.may_be_another = True
         for view in leaves(FakeTensor, result) if about.is_view and self.shares_storage else ():
             torch_private.share_storage(view, args[0])
-        if not (is_literal and _attach_payloads(op, args, kwargs, result)):
-            for target in schema.written_arguments(op, args, kwargs):
-                target.memory.is_literal = False
+        stays_literal = is_literal and _attach_payloads(op, args, kwargs, result)
+        for target in schema.written_arguments(op, args, kwargs):
+            target.memory.is_literal &= stays_literal
+            target.memory.is_absent_gradient = False
         return result
 
     def _types(self, call: Call) -> Any:

@@ -142,12 +142,13 @@ class Functionalizing:
     def _handle_write(self, op: Any, args: Args, kwargs: Kwargs, present: Any, targets: list[FakeTensor]) -> Any:
         if isinstance(op, schema.Region):
             raise Unsupported("a branch or the body of a loop writes to a tensor from outside it")
-        twin = schema.functional_twin(op)
+        twin = schema.functional_twin(op) or schema.without_out(op)
         self._require_no_hazard(twin, targets, list(leaves(FakeTensor, (args, kwargs))))
         if twin is not None and covers(op, *present):
+            present[1].pop("out", None)
             source = present[0][1] if twin is aten.copy.default else self.below.handle(twin, *present)
-            self._write(args[0], source, is_fresh=twin is not aten.copy.default)
-            return args[0]
+            self._write(targets[0], source, is_fresh=twin is not aten.copy.default)
+            return targets[0]
         result, copies = self.below.handle(schema.on_copies(op), *present)
         for target, copy in zip(targets, copies):
             self._write(target, copy, is_fresh=True)

@@ -10,7 +10,7 @@ import torch
 from torchwick.dispatch import devices
 from torchwick.dispatch.dispatcher import Args, Dispatcher, Kwargs, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.dispatch.schema import Region, behaviour, functional_twin
+from torchwick.dispatch.schema import Region, behaviour, functional_twin, without_out
 from torchwick.dispatch.stand_ins import types_from_eager, types_without_memory
 from torchwick.errors import NeedsData
 from torchwick.ir.graph import Node, Value, freeze, leaves, map_leaves
@@ -20,11 +20,12 @@ from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import CPU, TensorType
 from torchwick.ops import own, strides
 from torchwick.ops.foreach import per_tensor
-from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, aten, none_negative, require
+from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, Kind, aten, none_negative, require
 
 _MEMO_LIMIT = 20_000
 _DECLINED: Any = object()
 _MAY_MIX_DEVICES = (aten.copy_.default, aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
+_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 
 _memo: dict[Any, Any] = {}
 
@@ -55,6 +56,9 @@ def infer(call: Call, without_rule: Callable[[Call], Any]) -> Any:
         offset = args[0].offset if len(args) < 4 or args[3] is None else args[3]
         if none_negative(*args[1], *args[2], offset):
             return args[0].viewed(args[1], args[2], offset - args[0].offset)
+    if op in _PUTS and any(type.dtype is torch.bool for type in leaves(TensorType, args[1])) and args[2].ndim:
+        # Whether the values fit depends on the mask, of which a stand-in knows nothing.
+        return args[0] if behaviour(op).writes else strides.like(args[0], None, None)
     return without_rule(call)
 
 
@@ -103,6 +107,11 @@ def _types_from_table(call: Call) -> Any:
         types = PRIMITIVES[op].rule(call, *args, **kwargs)
     elif decomposition := decomposition_of(op):
         types = _types_from_decomposition(decomposition, call)
+    elif twin := without_out(op):
+        require(twin in PRIMITIVES and PRIMITIVES[twin].kind is Kind.POINTWISE)
+        types, out = _types_from_table(Call(twin, args, {k: v for k, v in kwargs.items() if k != "out"})), kwargs["out"]
+        require((types.shape, types.dtype) == (out.shape, out.dtype) and not out.may_overlap)
+        types = out
     else:
         twin = functional_twin(op)
         require(twin in PRIMITIVES or twin in DECOMPOSITIONS)
@@ -120,7 +129,7 @@ class _TableOnly:
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         types = _covered_types(call_of(op, args, kwargs))
         require(types is not _DECLINED)
-        return args[0] if behaviour(op).writes else map_leaves(TensorType, FakeTensor.of_type, types)
+        return kwargs.get("out", args[0]) if behaviour(op).writes else map_leaves(TensorType, FakeTensor.of_type, types)
 
 
 def _types_from_decomposition(decomposition: Callable[..., Any], call: Call) -> Any:

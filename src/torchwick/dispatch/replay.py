@@ -72,7 +72,7 @@ def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None]
         grad_mode = torch.is_grad_enabled()
         try:
             return run(undo, grad_mode, *arguments)
-        except Exception:
+        except BaseException:
             for step in reversed(undo):
                 step()
             raise

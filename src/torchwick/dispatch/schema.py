@@ -112,12 +112,23 @@ def _find_twin(op: Any) -> Any:
     if op.namespace != "aten" or behaviour(op).writes != ((0, "self"),):
         return None
 
-    def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in torch_private.schema(overload).arguments]
-
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    return next((twin for twin in overloads if signature(twin) == signature(op) and not behaviour(twin).writes), None)
+    return next((twin for twin in overloads if _signature(twin) == _signature(op) and not behaviour(twin).writes), None)
+
+
+@functools.cache
+def without_out(op: Any) -> Any:
+    """For `maximum.out`, the overload that returns its result instead; None when there is none."""
+    if isinstance(op, OwnOp) or op.namespace != "aten" or [name for _, name in behaviour(op).writes] != ["out"]:
+        return None
+    wanted = [part for part in _signature(op) if part[0] != "out"]
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((twin for twin in overloads if _signature(twin) == wanted and not behaviour(twin).writes), None)
+
+
+def _signature(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in torch_private.schema(op).arguments]
 
 
 class OnCopies(OwnOp):

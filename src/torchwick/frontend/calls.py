@@ -68,6 +68,8 @@ def call_python(
     code, namespace = part("__code__"), part("__globals__")
     if type(namespace) is not dict:
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
+    if handler := HANDLERS.get(id(code)):  # for every closure of one definition
+        return handler.run(vm, function, *args, **kwargs)
     if role := markers.role_of(code):
         return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
     if (code.co_filename, code.co_qualname) == _DISPATCH and vm.heap.older(function):

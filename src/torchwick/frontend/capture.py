@@ -19,7 +19,7 @@ from torchwick.frontend.rebuilding import Finish, Rebuilder
 from torchwick.frontend.resuming import Call, Resumption
 from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
-from torchwick.ir.graph import Graph, Node, Value, leaves
+from torchwick.ir.graph import BACKWARD, Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.passes.backward import Tape
 
@@ -39,6 +39,7 @@ class Captured:
     autocast: bool
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
+    trains: bool  # it changes weights or their gradients, which must not be left half done
     broken_by: Unsupported | None = None
 
 
@@ -143,7 +144,13 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         vm.modes.autocast,
         speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
+        trains=_trains(graph, inputs),
     )
+
+
+def _trains(graph: Graph, inputs: list[FakeTensor]) -> bool:
+    weights = {value for value, fake in zip(graph.inputs, inputs) if fake.requires_grad}
+    return any(node.section == BACKWARD for node in graph.nodes) or not weights.isdisjoint(written_inputs(graph))
 
 
 def _has_guessed_sizes(node: Node) -> bool:

@@ -6,6 +6,7 @@ A method runs for real on the container's contents, once its arguments are made 
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,9 @@ from torchwick.frontend import bodies, protocols
 from torchwick.frontend.attributes import special_method
 from torchwick.frontend.plain import as_key, by_value, is_plain
 from torchwick.frontend.shadows import CONTAINERS, MAPPINGS, container_kind
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, from_parts, name_of, natively, parts_of
+from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, from_parts, name_of, natively, parts_of, is_atom, same_atom
+from torchwick.ir.symbolic import apply, example_of
+from torchwick.ir.symint import HashableSize, from_torch
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 Role = Callable[["Interpreter", Any], Any]
 
 OWNERS = (*CONTAINERS, tuple, collections.defaultdict)
+_MOST_KEYS_COMPARED = 16
 
 
 def stored(vm: Interpreter, value: Any) -> Any:
@@ -151,7 +155,7 @@ def _without_copying(vm: Interpreter, owner: type, name: str, container: Any, ar
         return shadows.has_member(container, as_key(vm, *args))
     if owner not in MAPPINGS or name not in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get"):
         return MISSING
-    key = as_key(vm, args[0])
+    key = as_key(vm, args[0] if name in _WRITERS else _any_like(vm, container, args[0], name))
     if name == "__setitem__":
         shadows.put(container, key, args[1])
         return None
@@ -165,6 +169,22 @@ def _without_copying(vm: Interpreter, owner: type, name: str, container: Any, ar
     if name == "__getitem__" and (fallback := special_method(vm, container, "__missing__")) is not MISSING:
         return vm.call(fallback, key)
     raise Raised(KeyError(key))
+
+
+def _any_like(vm: Interpreter, mapping: Any, key: Any, method: str) -> Any:
+    """For a varying int, its example, with a guard only that the answer is the same. Milestones are looked up so."""
+    if type(key) is not HashableSize or vm.shadows.length(mapping) > _MOST_KEYS_COMPARED:
+        return key
+    contents, number = vm.shadows.contents(mapping), from_torch(key)
+    table = dict(container_kind(contents).items(contents))
+    if not all(type(each) is int and is_atom(value) for each, value in table.items()):
+        return key
+    example = example_of(number)
+    if method != "__contains__" and example not in table:
+        return key
+    alike = [each for each in table if method == "__contains__" or same_atom(table[each], table[example])]
+    bool(functools.reduce(functools.partial(apply, "or_"), (apply("eq", number, each) for each in alike), False))
+    return example
 
 
 def _call_comparing(vm: Interpreter, method: Any, container: Any, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,8 @@ A fake input is always a leaf. Wherever the real one being none would matter, th
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -81,6 +82,8 @@ class Gradients:
         return handle
 
     def retain(self, tensor: FakeTensor) -> None:
+        if any(tensor is kept for kept in self._retaining):
+            return
         self._hooks.append((tensor, self._own_edge(tensor), None))
         self._retaining.append(tensor)
         self._heap.effects.append(Effect(torch.Tensor.retain_grad, (tensor,), {}))
@@ -103,15 +106,20 @@ class Gradients:
     def backward(self, roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any], **options: bool) -> None:
         reached = self._leaves_under(roots)
         self._require_leaves(reached)
-        targets = list({id(tensor): tensor for tensor in inputs or (*reached, *self._retaining)}.values())
-        for target, gradient in zip(targets, self._run(roots, seeds, targets, **options)):
+        targets = list({id(tensor): tensor for tensor in inputs or reached}.values())
+        self._accumulate_all(zip(targets, self._run(roots, seeds, targets, **options)), options["create_graph"])
+
+    def _accumulate_all(self, pairs: Iterable[tuple[FakeTensor, Any]], create_graph: bool) -> None:
+        for target, gradient in pairs:
             if gradient is not None:
-                with torch.set_grad_enabled(options["create_graph"]):
+                with torch.set_grad_enabled(create_graph):
                     self._accumulate(target, gradient)
 
     def _leaves_under(self, roots: Sequence[Any]) -> list[FakeTensor]:
         if self._vm.dispatcher.route.tracing is not self._vm.tracing:
             raise Unsupported("a backward pass runs inside a branch or a loop")
+        if torch_private.transforms_active() or self._vm.plan.is_transformed:
+            raise Unsupported("a backward pass runs inside a transform of `torch.func`", "Use torch.func.grad.")
         behind = map(leaf_behind, reachable(root.grad_fn for root in roots if root.grad_fn))
         return [*(leaf for leaf in behind if leaf is not None), *(root for root in roots if root.grad_fn is None)]
 
@@ -122,33 +130,36 @@ class Gradients:
     def _run(self, roots: Any, seeds: Any, targets: Any, *, retain_graph: bool, create_graph: bool) -> Any:
         vm, start = self._vm, len(self._vm.tracing.graph.nodes)
         nodes = reachable(root.grad_fn for root in roots if root.grad_fn)
-        with vm.tracing.in_section(BACKWARD), self._hooks_attached():
+        with vm.tracing.in_section(BACKWARD), self._hooks_attached() as retained, _exact_about_use(roots, nodes):
             arguments = tuple(roots), tuple(seeds), tuple(targets), create_graph, retain_graph
             found = tensors.recorded(vm, torch_private.gradients, *arguments)
-        _require_certain(roots, targets, nodes)
         if create_graph:
             _keep_histories(vm.tracing.graph.nodes[start:])
         if not retain_graph:
             self._spent.update(filter(torch_private.saves_tensors, _leading_to(targets, nodes)))
+        self._accumulate_all(retained, create_graph)
         return found
 
     @contextlib.contextmanager
-    def _hooks_attached(self) -> Iterator[None]:
-        def interpreted(hook: Any, number: int) -> Callable[..., Any]:
-            def run(gradients: tuple[Any, ...]) -> Any:
-                with torch_private.modes_set_aside(1):
-                    changed = None if gradients[number] is None else self._vm.call(hook, gradients[number])
-                return None if changed is None else (*gradients[:number], changed, *gradients[number + 1 :])
+    def _hooks_attached(self) -> Iterator[list[tuple[FakeTensor, Any]]]:
+        """Gives a list that fills with the gradients to retain. A node's hooks see what its tensors' hooks made."""
+        retained: list[tuple[FakeTensor, Any]] = []
 
-            return run
+        def interpret(hook: Any, gradient: Any) -> Any:
+            with torch_private.modes_set_aside(1):
+                return None if gradient is None else self._vm.call(hook, gradient)
 
-        hooks = [(edge, hook) for _, edge, hook in self._hooks if hook is not None]
-        if hooks and self._retaining:
-            raise Unsupported("a backward pass meets both hooks and `retain_grad`", _OUTSIDE)
+        def retain(tensor: FakeTensor, number: int, gradients: tuple[Any, ...]) -> None:
+            retained.append((tensor, gradients[number]))
+
+        self.check_hooks()
         with contextlib.ExitStack() as handles:
-            for (node, number), hook in hooks:
-                handles.enter_context(node.register_prehook(interpreted(hook, number)))
-            yield
+            for tensor, (node, number), hook in self._hooks:
+                if hook is None:
+                    handles.enter_context(node.register_prehook(functools.partial(retain, tensor, number)))
+                else:
+                    handles.enter_context(torch.Tensor.register_hook(tensor, functools.partial(interpret, hook)))  # type: ignore[no-untyped-call]
+            yield retained
 
     def _accumulate(self, tensor: FakeTensor, gradient: FakeTensor) -> None:
         vm = self._vm
@@ -210,18 +221,25 @@ def _leading_to(targets: Sequence[FakeTensor], nodes: dict[Any, list[Edge]]) -> 
     return found
 
 
-def _require_certain(roots: Sequence[FakeTensor], targets: Sequence[FakeTensor], nodes: dict[Any, list[Edge]]) -> None:
-    """Eager leaves a gradient None when only the side of a branch that was not taken leads to it."""
-    doubtful = {node: getattr(node, "unused", ()) for node in filter(is_region, nodes)}
-    if any(doubtful.values()):
-        certain, pending = set(), [root.grad_fn for root in roots if root.grad_fn]
-        while pending:
-            if (node := pending.pop()) not in certain:
-                certain.add(node)
-                pending += [edge[0] for n, edge in enumerate(edges_from(node)) if n not in doubtful.get(node, ())]
-        if any(leaf_behind(node) is target for node in nodes.keys() - certain for target in targets):
-            cause = "a branch on a tensor decides whether a parameter gets a gradient"
-            raise Unsupported(cause, "Call backward outside the compiled function, or use torch.where.")
+@contextlib.contextmanager
+def _exact_about_use(roots: Sequence[FakeTensor], nodes: dict[Any, list[Edge]]) -> Iterator[None]:
+    """Eager leaves a gradient None when only a branch that was not taken, or a loop that never ran, leads to it.
+
+    Zeros will do on an edge whose leaves all get a gradient by another way too.
+    """
+    regions = list(filter(is_region, nodes))
+    certain = reachable((root.grad_fn for root in roots if root.grad_fn), lambda edge: is_region(edge[0])) if regions else {}
+    if any(map(is_region, certain)):
+        certain = {}
+    for region in regions:
+        below = [reachable([node]).keys() - certain.keys() for node, _ in edges_from(region)]
+        region.decisive = {n for n, ends in enumerate(below) if any(leaf_behind(end) is not None for end in ends)}
+        region.reports_use |= bool(region.decisive)
+    try:
+        yield
+    finally:
+        for region in regions:
+            region.decisive = set()
 
 
 def _keep_histories(nodes: list[Node]) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import NeedsData, Unsupported
@@ -50,17 +51,17 @@ class Effect(NamedTuple):
 
 
 class Heap:
-    def __init__(self, tracing: Tracing, history: History) -> None:
+    def __init__(self, tracing: Tracing, history: History, takes_wrappers: bool = False) -> None:
         self.guards = Guards()
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}
         self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
-        self._tracing, self._history = tracing, history
+        self._tracing, self._history, self._takes_wrappers = tracing, history, takes_wrappers
         self._sizes: dict[Any, Any] = {}
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
-        self._last_writes: dict[tuple[int, int], Effect] = {}
+        self._last_writes: dict[tuple[int, Any], Effect] = {}
         self._replaced: set[int] = set()
         self._unaliased_types: set[type] = set()
 
@@ -131,7 +132,7 @@ class Heap:
                 f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured"
             )
         self.guards.kind_of_tensor(source, tensor)
-        require_strided(tensor)
+        require_strided(torch_private.unwrapped(tensor) if self._takes_wrappers else tensor)
         varying = self._history.tensor_type(source.label, tensor, size_symbol)
         self.guards.type_of_tensor(source, tensor, varying)
         fake = self._tracing.add_input(varying or TensorType.of(tensor), source.label, tensor.requires_grad)
@@ -246,9 +247,13 @@ class Heap:
         older = self._older[id(owner)]
         self._fields[id(older), id(field)] = value
         self.log(older, field.__set__, owner, value)
-        if earlier := self._last_writes.get((id(older), id(field))):
+        self.overwrites(owner, field)
+
+    def overwrites(self, owner: Any, slot: Any) -> None:
+        """The latest effect only changes the value in a slot, and so makes the last one that did so needless."""
+        if earlier := self._last_writes.get((id(owner), slot)):
             self._replaced.add(id(earlier))
-        self._last_writes[id(older), id(field)] = self.effects[-1]
+        self._last_writes[id(owner), slot] = self.effects[-1]
 
     def lasting_effects(self) -> list[Effect]:
         return [effect for effect in self.effects if id(effect) not in self._replaced]

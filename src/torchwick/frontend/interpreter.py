@@ -46,6 +46,7 @@ class Plan:
     history: History = field(default_factory=History)
     may_peek: bool = True  # values may be read from tensors, to serve as examples
     defers_text: bool = True  # a number that varies is not put into a string until the string is needed
+    is_transformed: bool = False  # `torch.func` is active around the call, and will see the graph's ops
     stop_at: int | None = None  # by the clock
     spell_from: int | None = None  # from then on, a break can interrupt any call that `spelling.py` knows
 
@@ -64,7 +65,7 @@ class Interpreter(Machine):
         super().__init__()
         self.plan = plan
         self.tracing = Tracing(Faking(), self.user_location)
-        self.heap = Heap(self.tracing, plan.history)
+        self.heap = Heap(self.tracing, plan.history, plan.is_transformed)
         self.peeking = Peeking(
             Faking(folds_literals=True, scope=self.tracing.scope), self.tracing, self.heap, plan.may_peek
         )
@@ -182,6 +183,8 @@ def _can_be_rebuilt(frame: Frame) -> bool:
 
 def _is_plumbing(frame: Frame, reason: Unsupported, with_modules: bool) -> bool:
     file = frame.code.co_filename
+    if frame.code is torch.nn.parallel.DistributedDataParallel.forward.__code__:  # the user's whole model is inside
+        return False
     if file == iterators.__file__:  # beside the native iterator that it cannot advance, it may wrap a generator
         return not isinstance(reason, NextItem)
     return file.startswith(_NUMPY) or (is_library(file) and (with_modules or not file.startswith(_MODULES)))

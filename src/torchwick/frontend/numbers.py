@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from torchwick.ir.symint import TORCH_NUMBERS, HashableSize, for_torch, from_tor
 
 _VARYING = (HashableSize, torch.SymInt, torch.SymFloat)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_LARGEST_EXPONENT = 700  # of e, in a float
+
+# Where each of these functions cannot raise.
+DOMAINS: dict[Any, Any] = dict.fromkeys((math.cos, math.sin, math.tanh), lambda x: abs(x) < math.inf)
+DOMAINS |= {math.sqrt: lambda x: x >= 0, math.log: lambda x: x > 0, math.exp: lambda x: x < _LARGEST_EXPONENT}
 
 
 def is_varying(value: object) -> bool:
@@ -50,5 +56,13 @@ def stays_symbolic(op: str, left: Any, right: Any) -> bool:
     if op not in _ARITHMETIC or not (is_number(left) and is_number(right)):
         return False
     if op == "pow":
-        return not is_varying(right) and abs(right) <= 2 and bool(from_torch(left) > 0)
+        return _is_safe_power(left, right)
     return op in ("add", "sub", "mul") or bool(from_torch(right) != 0)
+
+
+def _is_safe_power(left: Any, right: Any) -> bool:
+    base, exponent = from_torch(left), from_torch(right)
+    if not is_varying(right) and abs(right) <= 2:
+        return bool(base > 0)
+    gives_float = float in (kind_of(left), kind_of(right))
+    return gives_float and bool(base > 0) and bool(exponent * symbolic.apply("log", base) < _LARGEST_EXPONENT)

@@ -62,12 +62,12 @@ class Shadows:
     def _copy(self, older: Older) -> Any:
         kind, value = container_kind(older.value), older.value
 
-        def adopt(reader: Any) -> list[Any]:
-            source = Source(f"tuple({self._guards.constant(reader)}({older.source.code}))", older.source.label)
+        def adopt(reader: Any, suffix: str = "") -> list[Any]:
+            source = Source(f"tuple({self._guards.constant(reader)}({older.source.code}))", older.source.label + suffix)
             return self._heap.adopt_all(tuple(reader(value)), source)
 
         if kind in MAPPINGS:
-            keys = adopt(kind.keys)
+            keys = adopt(kind.keys, ".keys")
             self._require_plain_keys(keys)
             by_name = not older.shadow.pending and all(type(key) is str for key in keys)  # which gives better labels
             values = [self.get(value, key) for key in keys] if by_name else adopt(kind.values)
@@ -122,13 +122,17 @@ class Shadows:
         """MISSING deletes an entry, which must exist. `effect` replays the write, where the mapping's method cannot."""
         method, args = ("__delitem__", (key,)) if value is MISSING else ("__setitem__", (key, value))
         if is_constant_key(key) and (found := self._uncopied(mapping)):
+            was_there = found[1].entries.get(key, MISSING) is not MISSING
             found[1].entries[key] = value
             found[1].pending.append((method, args))
         else:
             contents = self.contents(mapping)
+            was_there = type(key) is str and container_kind(contents).__contains__(contents, key)
             getattr(container_kind(contents), method)(contents, *args)
         if effect is None:
             self.log_write(mapping, getattr(container_kind(mapping), method), *args)
+            if was_there and value is not MISSING and self._heap.older(mapping):
+                self._heap.overwrites(mapping, key)  # what was only swapped in for a while need not outlive the call
         else:
             self._heap.effects.append(effect)
 

@@ -19,7 +19,7 @@ from torchwick.frontend import numbers
 from torchwick.frontend.plain import snapshot
 from torchwick.frontend.values import Raised, name_of
 from torchwick.ir.graph import leaves
-from torchwick.ir.symint import HashableSize
+from torchwick.ir.symint import HashableSize, from_torch
 from torchwick.ops import own
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ _FROM_DATA = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "__getit
 _UNRECORDED_ATTRIBUTES = frozenset(["grad_dtype", "output_nr", "retains_grad", "volatile"])
 # With a tensor in place of the number, these would read its value.
 _SCALED = {"addcmul": "value", "addcdiv": "value", "add": "alpha", "sub": "alpha"}
+_WRITE_WITH_HISTORY = "an argument is changed in place by an op that needs gradients", "Change a clone of it."
 
 
 @functools.cache
@@ -56,6 +57,8 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
     if name in _UNRECORDED:
         raise Unsupported(f"`{name}` reaches a tensor's memory or history, which a graph cannot record")
 
+    if torch_private.is_collective(function):
+        raise Unsupported(f"`{function}` talks to other processes, which a graph that fails could not take back")
     if kwargs.get("requires_grad") is True:
         made = call_operator(vm, function, *args, **(kwargs | {"requires_grad": False}))
         vm.gradients.require(made, True)
@@ -120,13 +123,32 @@ def recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
     except BranchMismatch:
         raise
     except Exception as error:
+        if "leaf Variable" in str(error) and args and _only_seems_a_leaf(vm, args[0]):
+            raise Unsupported(*_WRITE_WITH_HISTORY) from None
         vm.note_tensor_error(error)
         raise Raised(error.with_traceback(None)) from None
     if args and type(args[0]) is FakeTensor and args[0].memory.belongs_to_caller and _gained_history(vm, args[0]):
-        raise Unsupported("an argument is changed in place by an op that needs gradients", "Change a clone of it.")
-    if any(not isinstance(tensor, FakeTensor) for tensor in leaves(torch.Tensor, result)):
+        raise Unsupported(*_WRITE_WITH_HISTORY)
+    if not all(map(disguise_wrapper, leaves(torch.Tensor, result))):
         raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
     return numbers.for_program(result)
+
+
+def disguise_wrapper(tensor: Any) -> bool:
+    """Lets a transform's wrapper of a fake pass for one. Says whether the tensor is now a fake."""
+    if type(tensor) is torch.Tensor and type(inner := torch_private.unwrapped(tensor)) is FakeTensor:
+        shape, strides = (tuple(map(from_torch, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        tensor.tensor_type = inner.tensor_type._replace(shape=shape, strides=strides)  # type: ignore[attr-defined]
+        # Being traced, it is refused if it ever reaches the layers itself.
+        vars(tensor).update(memory=inner.memory, is_traced=True)
+        tensor.__class__ = FakeTensor
+    return isinstance(tensor, FakeTensor)
+
+
+def _only_seems_a_leaf(vm: Interpreter, tensor: Any) -> bool:
+    base = torch_private.base_of(tensor) if type(tensor) is FakeTensor else None
+    whole = tensor if base is None else base
+    return type(whole) is FakeTensor and vm.heap.older(whole) is not None and not vm.gradients.read(whole, "is_leaf")
 
 
 def _gained_history(vm: Interpreter, tensor: FakeTensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from torchwick.ir.types import TensorType, dense_strides
 
 LARGEST_INT = 2**62
+# Schedulers change it, often only after many steps. Waiting for that would cost one more compile.
+_LEARNING_RATE = re.compile(r"param_groups\[-?\d+\]\.lr$")
 
 
 class History:
@@ -38,6 +41,7 @@ class History:
         if type(value) not in (int, float) or not label or label.endswith("()"):
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
+        varies |= self.dynamic is not False and type(value) is float and bool(_LEARNING_RATE.search(label))
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
 
     def tensor_type(self, label: str, tensor: torch.Tensor, symbol: Any) -> TensorType | None:

@@ -27,6 +27,7 @@ _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": 
 # The names that an expression's text may use, besides its symbols. These also work on PyTorch's symbolic numbers.
 FUNCTIONS: dict[str, Any] = {"max": torch.sym_max, "min": torch.sym_min, "float": torch.sym_float, "abs": abs}
 FUNCTIONS |= {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round}
+FUNCTIONS |= {name: getattr(math, name) for name in ("cos", "sin", "tanh", "sqrt", "exp", "log")}
 FUNCTIONS |= {"inf": math.inf, "nan": math.nan}
 
 

@@ -44,6 +44,10 @@ def _per_tensor(op: Any) -> Callable[..., Any] | None:
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         # A lone tensor is one number for all. With dimensions, it is a table of numbers for Python to read.
         require(len(lengths) == 1 and 0 not in lengths)
+        if name.startswith("addc") and isinstance(table := args[-1], torch.Tensor):
+            require(table.shape == (max(lengths),) and table.is_floating_point())
+            require(all(x.ndim and x.dtype in (torch.float32, torch.float64) for x in args[1]))
+            args = (args[0], [x * factor for x, factor in zip(args[1], table.unbind())], args[2])
         require(not any(isinstance(arg, torch.Tensor) and (arg.ndim or len(args) > 2) for arg in args))
         columns = [arg if isinstance(arg, list | tuple) else [arg] * max(lengths) for arg in args]
         results = [ordinary(*row, **kwargs) for row in zip(*columns)]

@@ -8,10 +8,10 @@ import logging
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torchwick import pyruntime, torch_private
+from torchwick import interrupts, pyruntime, torch_private
 from torchwick.errors import GraphBreak, GuardFailed, Location, Unsupported, describe, warn
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.concrete import take_one_step
@@ -24,13 +24,14 @@ from torchwick.frontend.resuming import Call, Resumption
 from torchwick.frontend.values import NextItem, TailCall
 from torchwick.frontend.varying import History
 from torchwick.runtime import stance
-from torchwick.runtime.backends import Backend, Tally, as_transaction
+from torchwick.runtime.backends import Backend, Tally, as_transaction, eager_backend
 
 logger = logging.getLogger("torchwick")
 
 RECOMPILE_LIMIT = 64
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
 _MISSED: Any = object()
+_TRANSFORMED = object()  # the key of a part
 
 _compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
@@ -54,6 +55,7 @@ class Settings:
     disabled: bool
     recompile_limit: int = RECOMPILE_LIMIT
     dynamic: bool | None = None
+    is_transformed: bool = False  # it serves calls under `torch.func`
     is_quiet: bool = False  # what cannot be captured whole runs eagerly, without a word
 
 
@@ -64,6 +66,7 @@ class _Variant(NamedTuple):
     reason: Unsupported | None = None
     speculates: bool = False
     catches: bool = False
+    trains: bool = False
 
 
 class _Site:
@@ -115,11 +118,13 @@ class Compiler:
 
     def _enter(self, site: _Site, start: Start) -> Any:
         if torch_private.is_intercepted():
-            return self._give_up(
-                Unsupported("a PyTorch mode, transform or tracer is active", "Call it outside."), start
-            )
+            if not torch_private.is_only_transformed():
+                return self._give_up(Unsupported("a PyTorch mode or tracer is active", "Call it outside."), start)
+            if not self.settings.is_transformed:
+                return self._under_transforms()(*start.args, **start.kwargs) if type(start) is Call else start.run_plainly()
         variants = site.variants
-        for variant in variants:
+        # `checkpoint` repeats a call, and needs the same tensors saved. Only the oldest variant that fits stays so.
+        for variant in variants[::-1] if len(variants) > 1 and torch_private.has_saving_hooks() else variants:
             fetched = variant.check(start.args, start.kwargs)
             if (
                 fetched is not None
@@ -128,18 +133,33 @@ class Compiler:
                 return result
         return self._enter_cold(site, variants, start)
 
+    def _under_transforms(self) -> Any:
+        """A transform must see each op, so these graphs are replayed on PyTorch's kernels."""
+        if _TRANSFORMED not in self.parts:
+            changes: Any = {"backend": eager_backend, "fullgraph": False, "is_quiet": True, "is_transformed": True}
+            self.parts[_TRANSFORMED] = compiled_function(Compiler(self.target, replace(self.settings, **changes)))
+        return self.parts[_TRANSFORMED]
+
     def _run(self, variant: _Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
         if variant.run is None or variant.finish is None:
             assert variant.reason is not None
             return self._give_up(variant.reason, start)
+        held = interrupts.Held() if variant.trains else None
         try:
             outputs = variant.run(*fetched[0])
+        except torch_private.RecomputedEnough:
+            raise
+        except interrupts.Interrupted as interrupted:
+            raise interrupted.error from None
         except Exception as error:
             if may_miss:
                 return _MISSED
             reason = Unsupported(f"the graph failed while it ran ({type(error).__name__}: {error})", "")
         else:
             return variant.finish(outputs, fetched[1])
+        finally:
+            if held:
+                held.release()
         # Nothing was committed. Eager now raises its own exception, into the program's own handlers.
         result = start.run_plainly()
         if not variant.catches:
@@ -178,8 +198,9 @@ class Compiler:
     def _compile(self, site: _Site, start: Start) -> _Variant | Raises:
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
         speculations = sum(variant.speculates for variant in site.variants)
-        plan = Plan(site.history, may_peek=speculations < _MOST_SPECULATIONS or not may_break)
-        with pyruntime.suited_to_compiling():
+        may_peek = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
+        plan = Plan(site.history, may_peek=may_peek, is_transformed=self.settings.is_transformed)
+        with pyruntime.suited_to_compiling(), torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
             outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
             if isinstance(outcome, Raises):
                 return outcome
@@ -200,7 +221,7 @@ class Compiler:
         run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
-        return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches)
+        return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains)
 
     def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)

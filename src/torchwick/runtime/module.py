@@ -74,7 +74,10 @@ def _compiled_class(base: Any) -> type:
     handles(__setattr__)(lambda vm, *args: TailCall(vm.classes.lookup(base, "__setattr__"), args, {}))
     namespace = {method.__name__: method for method in (__call__, __getattr__, __setattr__, __reduce_ex__)}
     namespace |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(base.__name__, (base,), namespace | {"forward": forward, "__slots__": ("torchwick_compiler",)})  # type: ignore[no-any-return]
+    namespace["forward"] = forward
+    if issubclass(base, torch.nn.parallel.DistributedDataParallel):  # it runs as it is, and gets its module compiled
+        del namespace["__call__"], namespace["forward"]
+    return type(base)(base.__name__, (base,), namespace | {"__slots__": ("torchwick_compiler",)})  # type: ignore[no-any-return]
 
 
 def _original(vm: Any, twin: Any, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
+from torchwick import torch_private
 from torchwick.dispatch import aliasing
 from torchwick.dispatch.custom_gradient import with_custom_gradient
 from torchwick.dispatch.fake_tensor import FakeTensor
@@ -119,6 +120,8 @@ def checkpoint(
     is_plain = preserve_rng_state is True and kwargs.keys().isdisjoint(["context_fn", "debug", "determinism_check"])
     if not is_plain or not (use_reentrant is False or (use_reentrant and not kwargs and own.needs_autograd(args))):
         return MISSING
+    if _is_transformed(vm):
+        raise Unsupported("`checkpoint` is used under `torch.func`")
     kwargs.pop("early_stop", None)
     tracing = vm.dispatcher.route.tracing
     assert tracing is not None
@@ -128,6 +131,10 @@ def checkpoint(
     if torch.is_grad_enabled() and (len(vm.heap.effects) != effects or _writes_to_inputs(tracing.graph, start)):
         raise Unsupported("a checkpointed function has side effects, which eager repeats in the backward pass")
     return result
+
+
+def _is_transformed(vm: Interpreter) -> bool:
+    return vm.plan.is_transformed or torch_private.transforms_active()
 
 
 def _writes_to_inputs(graph: Graph, start: int) -> bool:
@@ -148,6 +155,8 @@ def define_function(vm: Interpreter, *args: Any) -> None:
 
 @handles(getattr(_APPLY, "__func__", _APPLY))
 def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_transformed(vm):
+        raise Unsupported(f"`{name_of(cls)}` is used under `torch.func`, for which it may have rules of its own")
     given = [arg for arg in args if type(arg) is FakeTensor]
     needs_gradients = own.needs_autograd([*given, *(arg for arg in kwargs.values() if type(arg) is FakeTensor)])
     if needs_gradients and kwargs:

@@ -9,11 +9,14 @@ from torch.autograd.profiler import record_function
 
 from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.frontend import tensors
-from torchwick.frontend.library.registry import handles
+from torchwick.frontend import attributes, protocols, tensors
+from torchwick.frontend.values import MISSING
+from torchwick.frontend.library.registry import handles, handles_each
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
+
+Tensors = list[torch.Tensor]
 
 
 @handles(torch_private.OPTIMIZER_READS_NUMBER)
@@ -25,6 +28,7 @@ def read_number(vm: Interpreter, value: Any) -> Any:
 @handles(record_function.__enter__)
 def enter_label(vm: Interpreter, label: Any) -> Any:
     """A part of a graph has no time of its own to show in a profile."""
+    attributes.set_attribute(vm, label, "run_callbacks_on_exit", False)  # after a break, it may be left for real
     return label
 
 
@@ -36,6 +40,53 @@ def leave_label(vm: Interpreter, label: Any, *exception: Any) -> None:
 @handles(torch_private.GROUPS_TENSORS)
 def group_tensors(vm: Interpreter, lists: Any, with_indices: Any) -> Any:
     return vm.call_body(_grouped, lists, with_indices)
+
+
+@handles_each(torch_private.FUSED_ADAM, torch_private.FUSED_ADAMW, torch_private.FUSED_SGD)
+def fused_step(kernel: Any, vm: Interpreter, *lists: Any, grad_scale: Any = None, found_inf: Any = None, **options: Any) -> Any:
+    """These kernels take their rate as a plain float. Spelled out, it may vary, and the compiler fuses them anyway."""
+    is_wide = all(weight.dtype in (torch.float32, torch.float64) for weight in protocols.all_items(vm, lists[0]))
+    if grad_scale is not None or found_inf is not None or not is_wide:
+        return MISSING
+    if kernel is torch_private.FUSED_SGD:
+        return vm.call_body(_sgd, *lists, **options)
+    return vm.call_body(_adam, *lists, decoupled=kernel is torch_private.FUSED_ADAMW, **options)
+
+
+# The rest is interpreted.
+
+
+@torch.no_grad()
+def _sgd(
+    weights: Tensors, grads: Tensors, velocities: Tensors, *, lr: float, weight_decay: float, momentum: float, dampening: float, nesterov: bool, maximize: bool, is_first_step: bool
+) -> None:
+    for place, weight in enumerate(weights):
+        grad = -grads[place] if maximize else grads[place]
+        if weight_decay != 0:
+            grad = grad.add(weight, alpha=weight_decay)
+        if momentum != 0:
+            velocity = velocities[place]
+            velocity.copy_(grad if is_first_step else velocity * momentum + grad * (1 - dampening))
+            grad = grad + velocity * momentum if nesterov else velocity
+        weight.sub_(grad * lr)
+
+
+@torch.no_grad()
+def _adam(
+    weights: Tensors, grads: Tensors, means: Tensors, squares: Tensors, peaks: Tensors, steps: Tensors, *, lr: float, beta1: float, beta2: float, weight_decay: float, eps: float, amsgrad: bool, maximize: bool, decoupled: bool
+) -> None:
+    for place, weight in enumerate(weights):
+        grad, step = -grads[place] if maximize else grads[place], steps[place].double()
+        if weight_decay != 0 and decoupled:
+            weight.mul_(1 - lr * weight_decay)
+        elif weight_decay != 0:
+            grad = grad.add(weight, alpha=weight_decay)
+        mean = means[place].lerp_(grad, 1 - beta1)
+        square = squares[place].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        if amsgrad:
+            square = peaks[place].copy_(torch.maximum(peaks[place], square))
+        spread = square.sqrt() / (1 - beta2**step).sqrt() + eps
+        weight.sub_(mean * (lr / (1 - beta1**step)) / spread)
 
 
 def _grouped(lists: list[list[torch.Tensor]], with_indices: bool) -> dict[Any, Any]:

@@ -22,6 +22,7 @@ from torchwick.frontend import attributes, bodies, containers, imports, numbers,
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.plain import as_key, by_value, is_plain
 from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, TailCall, Token, is_atom, natively
+from torchwick.ir.symint import from_torch
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -72,6 +73,20 @@ def convert(kind: type, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
 @handles_each(math.floor, math.ceil, math.trunc)
 def to_whole(function: Any, vm: Interpreter, number: Any) -> Any:
     return numbers.operate(function.__name__, number) if numbers.is_varying(number) else MISSING
+
+
+@handles_each(*numbers.DOMAINS)
+def real_function(function: Any, vm: Interpreter, *args: Any) -> Any:
+    stays = len(args) == 1 and numbers.is_varying(args[0]) and numbers.DOMAINS[function](from_torch(args[0]))
+    return numbers.operate(function.__name__, *args) if stays else MISSING
+
+
+@handles(math.pow)
+def real_power(vm: Interpreter, *args: Any) -> Any:
+    if len(args) != 2 or not all(map(numbers.is_number, args)) or not any(map(numbers.is_varying, args)):
+        return MISSING
+    floats = [convert(float, vm, number) for number in args]
+    return numbers.operate("pow", *floats) if numbers.stays_symbolic("pow", *floats) else MISSING
 
 
 @handles(numpy.ufunc.__call__)
@@ -154,6 +169,9 @@ _BODIES = {
 
 @handles_each(*_BODIES)
 def through_body(function: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    are_floats = len(args) == 2 and all(numbers.is_number(arg) and numbers.kind_of(arg) is float for arg in args)
+    if function in (min, max) and are_floats and not kwargs and any(map(numbers.is_varying, args)):
+        return numbers.operate(function.__name__, *args)  # one capture then serves both sides of a clamp
     return TailCall(vm.heap.constant(_BODIES[function]), args, kwargs)
 
 

@@ -24,6 +24,10 @@ class Target:
         return self.vector_bytes // itemsize
 
     @property
+    def has_mask_registers(self) -> bool:
+        return self.vector_bytes == 64
+
+    @property
     def tile_vectors(self) -> int:
         """The width of a register tile, which leaves room for six rows."""
         return self.registers // 8

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar
 from torchwick.ir.sizes import typical
+from torchwick.native.codegen import spans
 
 # Costs in units of one vector instruction.
 _GATHERED_ELEMENT, _SCATTERED_ELEMENT, _TRANSPOSED_ELEMENT, _HORIZONTAL_FOLD = 4.0, 8.0, 0.8, 12.0
+_SPAN = 4.0
 
 
 def shallow(expressions: Sequence[Scalar]) -> Iterator[Scalar]:
@@ -38,7 +40,8 @@ def evaluation_cost(expressions: Sequence[Scalar], passes: int, along: Var | Non
             total += min(evaluation_cost(scalar.args, count * depth, var, lanes) for var in options)
             total += 0 if along in scalar.vars else count * _HORIZONTAL_FOLD
         elif scalar.op == "load" and along is not None and scalar.indices[0].stride(along) not in (0, 1):
-            total += per_op * min(lanes, length) * _GATHERED_ELEMENT
+            is_span = spans.lane_offsets(scalar.indices[0], along, lanes)
+            total += per_op * (_SPAN if is_span else min(lanes, length) * _GATHERED_ELEMENT)
     return total
 
 

@@ -18,7 +18,7 @@ from torchwick.ir.index import ZERO, Atom, Computed, Index, Quotient, Var, volum
 from torchwick.ir.scalar import TRUE, Scalar, identity, load
 from torchwick.ir.sizes import is_multiple, known_at_most, known_equal
 from torchwick.ir.types import Size
-from torchwick.native.codegen import costs
+from torchwick.native.codegen import costs, spans
 from torchwick.native.codegen.builder import Block, Builder, Integer, Loop, lane_list, uniform, vector
 from torchwick.native.codegen.instructions import Instructions, literal, mangle, memory_type, register_type
 from torchwick.native.schedule.memory import aligned
@@ -35,7 +35,7 @@ class _Binding:
     block: Block
     lanes: int = 0
     mask: str | None = None  # the lanes that are in range; None when all are
-    is_full: str | None = None  # whether all are, for a loop of symbolic length
+    count: Integer | None = None  # how many are
 
 
 class Emitter:
@@ -87,13 +87,12 @@ class Emitter:
         """
         outer, builder = self._bindings.get(var), self.builder
         with builder.loop(start, stop, lanes or 1, carried) as loop:
-            mask = is_full = None
+            mask = count = None
             if lanes and not is_whole and (not is_multiple(var.extent, lanes) or var in self.stops):
                 count = builder.integer("min", builder.integer("sub", stop, loop.counter), lanes)
                 left = builder.splat("i32", builder.emit(f"trunc i64 {count} to i32"), lanes)
                 mask = builder.emit(f"icmp slt {lane_list(range(lanes))}, {left}")
-                is_full = None if type(var.extent) is int else builder.compare("eq", count, lanes)
-            self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask, is_full)
+            self._bindings[var] = _Binding(loop.counter, loop.block, lanes, mask, count)
             yield loop
         if outer is not None:
             self._bindings[var] = outer
@@ -147,6 +146,8 @@ class Emitter:
             return instructions.bitcast(self.builder.given(scalar.detail), torch.int64, scalar.dtype)
         if scalar.bound:
             return self._reduce(scalar, lanes)
+        if op == "and" and lanes and self._is_range_test(scalar):
+            return instructions.apply("le", torch.int32, "zeroinitializer", self._signs(scalar, lanes))
         if op in ("index", "nonneg"):
             dtype = _index_dtype(scalar.detail, lanes)
             number = self.index(scalar.detail, lanes, dtype)
@@ -161,6 +162,23 @@ class Emitter:
         if op == "call":
             return instructions.library_call(scalar.detail, dtype, *operands)
         return instructions.apply(op, dtype, *operands)
+
+    def _is_range_test(self, condition: Scalar) -> bool:
+        is_conjunction = condition.op == "and" and condition.dtype == torch.bool
+        return any(map(self._is_range_test, condition.args)) if is_conjunction else condition.op == "nonneg"
+
+    def _signs(self, condition: Scalar, lanes: int) -> str:
+        """Negative where the condition fails. Without mask registers, these combine much faster than booleans."""
+
+        def make() -> str:
+            if condition.op == "and":
+                parts = [self._signs(part, lanes) for part in condition.args]
+                return Instructions(self.builder, lanes).apply("or", torch.int32, *parts)
+            if condition.op == "nonneg" and _index_dtype(condition.detail, lanes) == torch.int32:
+                return self.index(condition.detail, lanes, torch.int32)
+            return self.value(condition.to(torch.int32) - 1, lanes)
+
+        return self._once(("signs", condition, lanes), condition.vars, make)
 
     # Indices
 
@@ -264,8 +282,12 @@ class Emitter:
             if read.args[0] is not TRUE:
                 pointer = builder.emit(f"select i1 {self.value(read.args[0], 0)}, ptr {pointer}, ptr %scratch")
             return builder.emit(f"load {element}, ptr {pointer}, align 1")
-        (place, consecutive), mask = self._locate(read, along), self._mask(read.args[0], along)
-        type = vector(element, lanes)
+        address, type, mask = read.indices[0], vector(element, lanes), self._mask(read.args[0], along)
+        if address.stride(along) != 1 and (offsets := spans.lane_offsets(address, along, lanes)):
+            key, variables = ("cells", read.args[0], *offsets), {along, *read.args[0].vars}
+            cells = self._once(key, variables, lambda: spans.cell_mask(builder, offsets, mask))
+            return spans.load_span(builder, element, self.pointer(read.detail[0], address, read.dtype), offsets, cells)
+        place, consecutive = self._locate(read, along)
         if consecutive and mask is None:
             return builder.emit(f"load {type}, ptr {place}, align 1")
         name, where, guard = _masked_access("load" if consecutive else "gather", element, lanes, place, mask)
@@ -283,15 +305,15 @@ class Emitter:
             target, consecutive, mask = self.pointer(place.detail[0], place.indices[0], place.dtype), True, None
         else:
             (target, consecutive), mask = self._locate(place, along), self._bindings[along].mask
-        is_full = self._bindings[along].is_full if along and consecutive else None
         plain = f"store {type} {value}, ptr {target}, align 1"
         if consecutive and mask is None:
             builder.do(plain)
-            return
-        if is_full:  # some processors are slow to store through a mask, and most passes need none
-            with builder.when(is_full):
+        elif along and consecutive and (count := self._bindings[along].count) and not self.target.has_mask_registers:
+            with builder.when(builder.compare("eq", count, lanes)):
                 builder.do(plain)
-        with builder.when(builder.emit(f"xor i1 {is_full}, 1")) if is_full else contextlib.nullcontext():
+            with builder.when(builder.compare("ne", count, lanes)):
+                spans.store_first(builder, element, lanes, value, target, count)
+        else:
             name, where, guard = _masked_access("store" if consecutive else "scatter", element, lanes, target, mask)
             builder.call("void", name, (type, value), where, ("i32", 1), guard)
 

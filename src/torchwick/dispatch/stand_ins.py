@@ -16,7 +16,7 @@ from torchwick.dispatch.schema import behaviour, written_arguments
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import CPU, TensorType
-from torchwick.ops.table import PRIMITIVES, Call, Kind, aten
+from torchwick.ops.table import PRIMITIVES, Call, Kind
 
 _META = torch.device("meta")
 _LARGEST_FRUGAL_STAND_IN = 2**18
@@ -60,12 +60,7 @@ def types_without_memory(call: Call, *, trust_errors: bool) -> Any:
         raise
     if may_run and _are_small(leaves(TensorType, types)):
         return types_from_eager(call, trust_errors=trust_errors)
-    if (
-        op in PRIMITIVES
-        and PRIMITIVES[op].kind is Kind.MATMUL
-        and len({type.dtype for type in given}) > 1
-        and op is not aten.convolution.default
-    ):
+    if op in PRIMITIVES and PRIMITIVES[op].kind is Kind.MATMUL and len({type.dtype for type in given}) > 1:
         _run(_shrunk(call), integer_fill=0)  # meta kernels accept mixtures of dtypes that real ones reject
     return types
 

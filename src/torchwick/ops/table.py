@@ -123,6 +123,7 @@ class Primitive:
 
 PRIMITIVES: dict[Any, Primitive] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+INTERNAL: set[Any] = set()  # these decompose into ops that only the back end has a use for
 
 
 def primitive(*ops: Any, kind: Kind) -> Callable[[type], type]:
@@ -136,11 +137,12 @@ def primitive(*ops: Any, kind: Kind) -> Callable[[type], type]:
     return register
 
 
-def composite(*ops: Any) -> Callable[[Definition], Definition]:
+def composite(*ops: Any, internal: bool = False) -> Callable[[Definition], Definition]:
     """Registers a function over tensors as the meaning of ops. It must give eager's strides too."""
 
     def register(definition: Definition) -> Definition:
         DECOMPOSITIONS.update(dict.fromkeys(ops, definition))
+        INTERNAL.update(ops if internal else ())
         return definition
 
     return register

@@ -14,7 +14,7 @@ from torchwick.errors import Error
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symint import TORCH_NUMBERS, from_torch
 from torchwick.ops import own
-from torchwick.ops.table import DECOMPOSITIONS, aten
+from torchwick.ops.table import DECOMPOSITIONS, INTERNAL, aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Table = dict[Any, Callable[..., Any]]
@@ -42,7 +42,11 @@ def _to_copy(x: torch.Tensor, **options: Any) -> Any:
     return result.clone(memory_format=format) if result is x or format != torch.preserve_format else result
 
 
-_TABLE: Table = {op: _total(op, function) for op, function in DECOMPOSITIONS.items() if not isinstance(op, own.OwnOp)}
+_TABLE: Table = {
+    op: _total(op, function)
+    for op, function in DECOMPOSITIONS.items()
+    if not isinstance(op, own.OwnOp) and op not in INTERNAL
+}
 _TABLE[aten._to_copy.default] = _to_copy
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ import torch
 from torchwick.ir.scalar import FLOATS, working_dtype
 from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import Shape
-from torchwick.ops.correlation import correlate, overlap_add, weight_gradient
+from torchwick.ops.correlation import correlate, weight_gradient
+from torchwick.ops.phases import spread
 from torchwick.ops.table import aten, composite, per_dimension, require
-from torchwick.ops.windows import Setting, Window
+from torchwick.ops.windows import Window, with_margins
 
 
 class _Layer(NamedTuple):
@@ -26,39 +26,20 @@ class _Layer(NamedTuple):
 
     def to_coarse(self, fine: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         _, stride, padding, dilation = self.window
-        padded = _with_margins(fine, padding, padding)
+        padded = with_margins(fine, padding, padding)
         return correlate(padded, weight, bias, stride, dilation, self.groups, False, self.last)
 
     def to_fine(self, coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, plane: Shape) -> Any:
-        size, stride, padding, dilation = self.window
-        ones = (1,) * len(size)
-        if stride == ones:
-            before = [gap * (taps - 1) - pad for taps, pad, gap in zip(size, padding, dilation)]
-            after = [want + pad - have for want, pad, have in zip(plane, padding, coarse.shape[2:])]
-            padded = _with_margins(coarse, before, after)
-            return correlate(padded, weight, bias, ones, dilation, self.groups, True, self.last)
-        # Each coarse pixel gives a patch, by a plain product. So nothing is multiplied by the zeros between pixels.
-        dtype = working_dtype(coarse.dtype)
-        flat = weight.to(dtype).reshape(weight.shape[0], weight.shape[1] * math.prod(size), *ones)
-        patches = correlate(coarse.to(dtype), flat, None, ones, ones, self.groups, True, False)
-        total = overlap_add(patches, plane, *self.window, self.last)
-        return (total if bias is None else total + bias.view(-1, *ones)).to(coarse.dtype)
+        if bias is None:
+            return spread(coarse, weight, self.window, self.groups, plane, self.last)
+        dtype = working_dtype(coarse.dtype)  # so that the sum is rounded once
+        total = spread(coarse.to(dtype), weight.to(dtype), self.window, self.groups, plane, self.last)
+        return (total + bias.view(-1, *[1] * len(plane))).to(coarse.dtype)
 
     def to_weight(self, coarse: torch.Tensor, fine: torch.Tensor) -> Any:
         size, stride, padding, dilation = self.window
-        padded = _with_margins(fine, padding, padding)
+        padded = with_margins(fine, padding, padding)
         return weight_gradient(coarse, padded, size, stride, dilation, self.groups, self.last)
-
-
-def _with_margins(x: torch.Tensor, before: Setting, after: Setting) -> torch.Tensor:
-    """A negative margin crops."""
-    for dim, (first, second) in enumerate(zip(before, after), 2):
-        if first < 0 or second < 0:
-            length = x.shape[dim] + min(first, 0) + min(second, 0)
-            require(length > 0)
-            x = x.narrow(dim, max(-first, 0), length)
-    margins = [max(margin, 0) for pair in zip(before[::-1], after[::-1]) for margin in pair]
-    return torch.constant_pad_nd(x, margins) if any(margins) else x
 
 
 def _layer(input: torch.Tensor, kernel: torch.Tensor, *settings: Any) -> _Layer:
@@ -85,14 +66,14 @@ def _layer(input: torch.Tensor, kernel: torch.Tensor, *settings: Any) -> _Layer:
     return _Layer(window, int(groups), last, tuple(map(for_torch, result)))
 
 
-@composite(aten.convolution.default)
+@composite(aten.convolution.default, internal=True)
 def convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any) -> Any:
     layer, transposed = _layer(x, weight, *settings), settings[3]
     require(bias is None or (tuple(bias.shape) == layer.result[1:2] and bias.dtype == x.dtype))
     return layer.to_fine(x, weight, bias, layer.result[2:]) if transposed else layer.to_coarse(x, weight, bias)
 
 
-@composite(aten.convolution_backward.default)
+@composite(aten.convolution_backward.default, internal=True)
 def convolution_backward(
     grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_shape: Sequence[int] | None, *settings: Any
 ) -> tuple[Any, Any, Any]:

@@ -5,24 +5,19 @@ An address is then a sum of one part for the pixel and one for the tap, and no r
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from torchwick.ir.index import Index, Var, combine, locate
-from torchwick.ir.scalar import Scalar, dot, masked, nonneg, reduce, where, working_dtype
+from torchwick.ir.index import Index, Var, locate
+from torchwick.ir.scalar import Scalar, dot, working_dtype
 from torchwick.ir.types import Shape, TensorType, dense_strides
 from torchwick.ops import strides
 from torchwick.ops.own import OwnOp
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, primitive
-from torchwick.ops.windows import Setting, Window
-
-
-def _formatted(x: torch.Tensor, last: bool) -> torch.Tensor:
-    return x.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+from torchwick.ops.windows import Setting, Window, formatted
 
 
 @OwnOp
@@ -40,7 +35,7 @@ def correlate(
     if mirrored:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.ndim)))
     zeros = [0] * len(stride)
-    return _formatted(torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups), last)
+    return formatted(torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups), last)
 
 
 @OwnOp
@@ -49,21 +44,7 @@ def weight_gradient(
 ) -> torch.Tensor:
     weight, zeros = x.new_empty((grad.shape[1], x.shape[1] // groups, *size)), [0] * len(size)
     settings = stride, zeros, dilation, False, zeros, groups
-    return _formatted(aten.convolution_backward(grad, x, weight, None, *settings, [False, True, False])[1], last)
-
-
-@OwnOp
-def overlap_add(
-    patches: torch.Tensor, plane: Shape, size: Setting, stride: Setting, padding: Setting, dilation: Setting, last: bool
-) -> torch.Tensor:
-    """Adds each window's patch into an image. The channels of `patches` are pairs of a channel and a tap."""
-    patches, places = patches.unflatten(1, (-1, *size)), patches.shape[2:]
-    room = [length + 2 * pad for length, pad in zip(plane, padding)]
-    total = patches.new_zeros((*patches.shape[:2], *room))
-    for tap in itertools.product(*map(range, size)):
-        steps = zip(tap, dilation, places, stride)
-        total[..., *(slice(t * d, t * d + n * s, s) for t, d, n, s in steps)] += patches[:, :, *tap]
-    return _formatted(total[..., *(slice(pad, pad + length) for length, pad in zip(plane, padding))], last)
+    return formatted(aten.convolution_backward(grad, x, weight, None, *settings, [False, True, False])[1], last)
 
 
 def _pixel(places: Sequence[Index], taps: Sequence[Index], stride: Setting, dilation: Setting) -> list[Index]:
@@ -136,33 +117,6 @@ class WeightGradient:
         order = [dim - 1 for dim in at.type.order if dim]
         inner = locate(column.index, rest, dense_strides(rest, order))
         return Tiling((group,), row, column, (group.index * row.extent + row.index, *inner))
-
-
-@primitive(overlap_add, kind=Kind.REDUCTION)
-class OverlapAdd:
-    @staticmethod
-    def rule(call: Call, patches: TensorType, plane: Shape, size: Setting, *settings: Any) -> TensorType:
-        shape = (patches.shape[0], patches.shape[1] // math.prod(size), *plane)
-        return strides.formatted(patches.dtype, shape, settings[-1])
-
-    @staticmethod
-    def element(at: At, patches: Operand, plane: Shape, *settings: Any) -> Scalar:
-        window = Window.of(len(plane), *settings[:4])
-        variables, place, tap, holds = window.cover(at, patches.shape[2:])
-
-        def patch(last_tap: Index) -> Scalar:
-            channel = combine([at.point[1], *tap[:-1], last_tap], dense_strides([at.type.shape[1], *window.size]))
-            return patches[at.point[0], channel, *place]
-
-        if window.stride[-1] != 2 or window.dilation[-1] != 1:
-            return reduce("add", variables, masked(holds, patch(tap[-1]), 0))
-        # Even and odd pixels take different taps. Read apart, each is a run of memory instead of a gather.
-        even = variables[-1].index * 2
-        is_odd = nonneg(tap[-1] - even - 1)
-        term = masked(holds & ~is_odd, patch(even), 0)
-        if window.size[-1] > 1:
-            term = where(is_odd, masked(holds & is_odd, patch(even + 1), 0), term)
-        return reduce("add", variables, term)
 
 
 def matrix_sizes(op: Any, result: TensorType, args: Sequence[Any]) -> Shape:

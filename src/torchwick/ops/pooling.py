@@ -1,15 +1,12 @@
-"""Pooling over two dimensions. Its gradients gather from the windows that hold each pixel."""
+"""Average pooling over two dimensions. Its gradients gather from the windows that hold each pixel."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from torchwick.ir.index import Index
-from torchwick.ir.scalar import FLOATS, TRUE, Scalar, apply, both, masked, nonneg, reduce, value_of, where
+from torchwick.ir.scalar import FLOATS, TRUE, Scalar, apply, both, masked, nonneg, reduce, value_of
 from torchwick.ir.scalar import working_dtype as working
 from torchwick.ir.types import Shape, TensorType
 from torchwick.ops import strides
@@ -17,42 +14,15 @@ from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, requir
 from torchwick.ops.windows import Setting, Window
 
 
-def _pooled(x: TensorType, plane: Shape) -> TensorType:
+def pooled_type(x: TensorType, plane: Shape) -> TensorType:
     require(x.ndim in (3, 4) and x.numel and x.dtype in FLOATS and all(size > 0 for size in plane))
     return strides.formatted(x.dtype, (*x.shape[:-2], *plane), x.looks_channels_last)
 
 
-def _window(size: Setting, stride: Setting = (), padding: Setting = (0,), dilation: Setting = (1,)) -> Window:
+def pooling_window(size: Setting, stride: Setting = (), padding: Setting = (0,), dilation: Setting = (1,)) -> Window:
     window = Window.of(2, size, stride or size, padding, dilation)
     require(all(2 * pad <= length for pad, length in zip(window.padding, window.size)))
     return window
-
-
-@primitive(aten.max_pool2d_with_indices.default, kind=Kind.REDUCTION)
-class MaxPool:
-    @staticmethod
-    def rule(call: Call, x: TensorType, *settings: Setting) -> tuple[TensorType, TensorType]:
-        window = _window(*settings[:4])
-        require(x.ndim >= 3 and (window.dilation == (1, 1) or window.padding == (0, 0)))
-        values = _pooled(x, window.positions(x.shape, ceil_mode=any(settings[4:])))
-        return values, values._replace(dtype=torch.int64)
-
-    @staticmethod
-    def element(at: At, x: Operand, *settings: Setting) -> Scalar:
-        window = _window(*settings[:4])
-        taps, pixel, inside = window.sweep(at, x)
-        best = reduce("max", taps, masked(inside, x[*at.point[:-2], *pixel].to(working(x.dtype)), -math.inf))
-        if at.output == 0:
-            return best.to(x.dtype)
-
-        def extreme(kind: str, wants_nan: bool, otherwise: int) -> Scalar:
-            taps, (row, column), inside = window.sweep(at, x)
-            sample = masked(inside, x[*at.point[:-2], row, column].to(best.dtype), 0)
-            wins = both(inside, sample.ne(sample) if wants_nan else sample.eq(best))
-            return reduce(kind, taps, where(wins, value_of(row * x.shape[-1] + column), otherwise))
-
-        # Eager reports the first maximum, but the last NaN.
-        return where(best.ne(best), extreme("max", True, 0), extreme("min", False, x.type.numel))
 
 
 @primitive(aten.avg_pool2d.default, kind=Kind.REDUCTION)
@@ -69,7 +39,7 @@ class AveragePool:
         divisor: int | None = None,
     ) -> TensorType:
         require(x.ndim >= 3 and divisor != 0)
-        return _pooled(x, _window(size, stride, padding).positions(x.shape, ceil_mode))
+        return pooled_type(x, pooling_window(size, stride, padding).positions(x.shape, ceil_mode))
 
     @staticmethod
     def element(
@@ -82,7 +52,7 @@ class AveragePool:
         count_padding: bool = True,
         divisor: int | None = None,
     ) -> Scalar:
-        window = _window(size, stride, padding)
+        window = pooling_window(size, stride, padding)
         taps, pixel, inside = window.sweep(at, x)
         total = reduce("add", taps, masked(inside, x[*at.point[:-2], *pixel].to(working(x.dtype)), 0))
         return _averaged(total, window, at.point[-2:], x.shape, count_padding, divisor).to(x.dtype)
@@ -109,7 +79,7 @@ class AdaptiveAveragePool:
     @staticmethod
     def rule(call: Call, x: TensorType, plane: Setting) -> TensorType:
         require(len(plane) == 2)
-        return _pooled(x, tuple(plane))
+        return pooled_type(x, tuple(plane))
 
     @staticmethod
     def element(at: At, x: Operand, plane: Setting) -> Scalar:
@@ -127,24 +97,7 @@ class AdaptiveAveragePool:
 
 def _gradient_type(grad: TensorType, x: TensorType, pooled: TensorType) -> TensorType:
     require(grad.shape == pooled.shape and grad.dtype == x.dtype)
-    return _pooled(x, x.shape[-2:])
-
-
-@primitive(aten.max_pool2d_with_indices_backward.default, kind=Kind.REDUCTION)
-class MaxPoolBackward:
-    @staticmethod
-    def rule(call: Call, grad: TensorType, x: TensorType, *settings: Any) -> TensorType:
-        pooled, indices = MaxPool.rule(call, x, *settings[:-1])[0], settings[-1]
-        require(indices.shape == pooled.shape and indices.dtype == torch.int64)
-        return _gradient_type(grad, x, pooled)
-
-    @staticmethod
-    def element(at: At, grad: Operand, x: Operand, *settings: Any) -> Scalar:
-        variables, place, _, holds = _window(*settings[:4]).cover(at, grad.shape[-2:])
-        *outer, row, column = at.point
-        won = settings[-1][*outer, *place].eq(value_of(row * x.shape[-1] + column))
-        share = where(won, grad[*outer, *place].to(working(x.dtype)), 0)
-        return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)
+    return pooled_type(x, x.shape[-2:])
 
 
 @primitive(aten.avg_pool2d_backward.default, kind=Kind.REDUCTION)
@@ -155,7 +108,7 @@ class AveragePoolBackward:
 
     @staticmethod
     def element(at: At, grad: Operand, x: Operand, *settings: Any) -> Scalar:
-        window = _window(*settings[:3])
+        window = pooling_window(*settings[:3])
         variables, place, _, holds = window.cover(at, grad.shape[-2:])
         share = _averaged(grad[*at.point[:-2], *place].to(working(x.dtype)), window, place, x.shape, *settings[4:])
         return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)
@@ -166,7 +119,7 @@ class AdaptiveAveragePoolBackward:
     @staticmethod
     def rule(call: Call, grad: TensorType, x: TensorType) -> TensorType:
         require(grad.ndim == x.ndim)
-        return _gradient_type(grad, x, _pooled(x, grad.shape[-2:]))
+        return _gradient_type(grad, x, pooled_type(x, grad.shape[-2:]))
 
     @staticmethod
     def element(at: At, grad: Operand, x: Operand) -> Scalar:

@@ -5,12 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from torchwick.ir.index import Index, Var
 from torchwick.ir.scalar import TRUE, Scalar, both, nonneg, within
 from torchwick.ir.types import Shape
 from torchwick.ops.table import At, Operand, per_dimension, require
 
 Setting = Sequence[int]
+
+
+def formatted(x: torch.Tensor, last: bool) -> torch.Tensor:
+    return x.clone(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+def with_margins(x: torch.Tensor, before: Setting, after: Setting, value: float = 0) -> torch.Tensor:
+    """Pads the last dimensions. A negative margin crops."""
+    for dim, (first, second) in enumerate(zip(before, after), x.ndim - len(before)):
+        if first < 0 or second < 0:
+            length = x.shape[dim] + min(first, 0) + min(second, 0)
+            require(length > 0)
+            x = x.narrow(dim, max(-first, 0), length)
+    margins = [max(margin, 0) for pair in zip(before[::-1], after[::-1]) for margin in pair]
+    return torch.constant_pad_nd(x, margins, value) if any(margins) else x
 
 
 class Cover(NamedTuple):

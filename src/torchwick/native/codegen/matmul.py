@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from torchwick.ir.index import Var, volume
+from torchwick.ir.index import volume
 from torchwick.ir.sizes import known_at_most, typical
 from torchwick.native.codegen import costs, nests, sharing, tiles
+from torchwick.native.codegen.blocked import BlockedWriter
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter
+from torchwick.native.codegen.nests import bind_flat
 from torchwick.native.codegen.strips import Strip, scratch_matrix, strip_count
 from torchwick.native.kernels import Matmul
 from torchwick.native.schedule.binding import rewrite
+from torchwick.native.schedule.separation import blocked
+
+__all__ = ["bind_flat", "emit_matmul"]
 
 _TASK_SIZE = 200_000  # multiply-adds, enough to hide the cost of taking a task
 _PACKING_COST = 48  # as that of multiplying the panel by so many rows
@@ -21,15 +26,11 @@ _PACKING_COST = 48  # as that of multiplying the panel by so many rows
 _ROWS_PACKED_TOGETHER = 8
 
 
-def bind_flat(emitter: Emitter, variables: Sequence[Var], position: Integer) -> None:
-    """Binds nested loops' variables from one counter."""
-    for var in reversed(variables):
-        emitter.bind(var, emitter.builder.integer("srem", position, var.extent))
-        position = emitter.builder.integer("sdiv", position, var.extent)
-
-
 def emit_matmul(emitter: Emitter, kernel: Matmul, parallel: bool) -> None:
-    _MatmulWriter(emitter, kernel).emit(parallel)
+    if product := blocked(kernel):
+        BlockedWriter(emitter, kernel, product).emit(parallel)
+    else:
+        _MatmulWriter(emitter, kernel).emit(parallel)
 
 
 class _MatmulWriter:

@@ -27,6 +27,15 @@ class Nest(NamedTuple):
     across: Var | None = None  # when the result is contiguous along this loop instead, it is stored through a transpose
 
 
+def bind_flat(emitter: Emitter, variables: Sequence[Var], position: Integer) -> None:
+    """Binds nested loops' variables from one counter."""
+    for var in reversed(variables[1:]):
+        emitter.bind(var, emitter.builder.integer("srem", position, var.extent))
+        position = emitter.builder.integer("sdiv", position, var.extent)
+    if variables:
+        emitter.bind(variables[0], position)
+
+
 def plan_nest(emitter: Emitter, variables: Sequence[Var], place: Scalar, value: Scalar, lanes: int) -> Nest:
     """Loops that alone determine a reduction go outermost, so that it is computed once for all the inner passes."""
     reductions = [scalar.vars.intersection(variables) for scalar in value.walk() if scalar.bound]

@@ -39,8 +39,16 @@ def choose_tile(target: Target, dtype: torch.dtype, columns: int, depth: int) ->
     lanes = target.lanes(dtype.itemsize)
     cached = max(2, _STRIP_BYTES // (typical(depth) * target.vector_bytes))
     filled = math.ceil(columns / lanes) if type(columns) is int else target.tile_vectors
-    vectors = min(target.tile_vectors, filled, cached)
-    return Tile(dtype, min(_MOST_ROWS, (target.registers - vectors - 1) // vectors), vectors, lanes)
+    return _tile(target, dtype, min(target.tile_vectors, filled, cached))
+
+
+def full_tile(target: Target, dtype: torch.dtype) -> Tile:
+    return _tile(target, dtype, target.tile_vectors)
+
+
+def _tile(target: Target, dtype: torch.dtype, vectors: int) -> Tile:
+    rows = min(_MOST_ROWS, (target.registers - vectors - 1) // vectors)
+    return Tile(dtype, rows, vectors, target.lanes(dtype.itemsize))
 
 
 def most_strips(tile: Tile, depth: int) -> int:
@@ -89,16 +97,32 @@ def multiplier(tile: Tile, vectors: int) -> Function:
     return builder.finish("tile")
 
 
+def transposed(builder: Builder, element: str, rows: list[str]) -> list[str]:
+    """Transposes a square of registers. Only the last steps cross the 16-byte groups, where shuffles are slow."""
+    lanes, rows = len(rows), list(rows)
+    type, group = vector(element, lanes), min(lanes, 2 if element == "double" else 4)
+
+    def mix(first: str, second: str, picks: list[int]) -> str:
+        return builder.emit(f"shufflevector {type} {first}, {type} {second}, {lane_list(picks)}")
+
+    # Interleaving the two halves of a square log2(size) times transposes it: first within groups, then of groups.
+    for unit, size, apart in ((1, group, 1), (group, lanes // group, group)):
+        cells = [(lane // (unit * size) * unit * size + lane % unit, lane // unit % size) for lane in range(lanes)]
+        zips = [[base + (start + at // 2) * unit + at % 2 * lanes for base, at in cells] for start in (0, size // 2)]
+        for first in (row for row in range(lanes) if row // apart % size == 0):
+            part = rows[first : first + size * apart : apart]
+            for _ in range(size.bit_length() - 1):
+                part = [mix(*pair, picks) for pair in zip(part, part[size // 2 :]) for picks in zips]
+            rows[first : first + size * apart : apart] = part
+    return rows
+
+
 @functools.cache
 def transposer(element: str, lanes: int) -> Function:
-    """Transposes a square in place. Interleaving its two halves log2(lanes) times does that."""
-    builder, type, half = Builder(["ptr %square"]), vector(element, lanes), lanes // 2
+    """Transposes a square in place."""
+    builder, type = Builder(["ptr %square"]), vector(element, lanes)
     places = [builder.offset(type, "%square", row) for row in range(lanes)]
     rows = [builder.emit(f"load {type}, ptr {place}, align 1") for place in places]
-    zips = [lane_list([start + lane // 2 + lane % 2 * lanes for lane in range(lanes)]) for start in (0, half)]
-    for _ in range(half.bit_length()):
-        pairs = zip(rows[:half], rows[half:])
-        rows = [builder.emit(f"shufflevector {type} {a}, {type} {b}, {picks}") for a, b in pairs for picks in zips]
-    for row, place in zip(rows, places):
+    for row, place in zip(transposed(builder, element, rows), places):
         builder.do(f"store {type} {row}, ptr {place}, align 1")
     return builder.finish("transpose")

@@ -19,12 +19,14 @@ from torchwick.native.kernels import Attention, Kernel, Matmul
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.binding import rewrite
 from torchwick.native.schedule.fusion import STATUS
+from torchwick.native.schedule.separation import Separated, blocked
 from torchwick.native.target import CACHE_LINE, Target
 
 # Rows that are a multiple of this many bytes apart crowd into a few cache sets.
 _CROWDED_STRIDE = 512
 # Rough costs per element, in the time of one vector multiply-add.
 _COPY_COST, _TRANSPOSE_COST, _STRIDED_BROADCAST_COST = 0.4, 1.0, 4.0
+_SLIVER_COST, _FETCH_COST, _TRANSPOSED_TAIL_COST = 1.5, 2.5, 2.5
 
 
 class Layouts:
@@ -45,10 +47,19 @@ class Layouts:
         value = self._home(value)
         free = value not in self.strides and value not in self._inputs
         addressed = rewrite(kernel, self._to_address)
+        model = addressed
         if isinstance(addressed, Matmul):
-            addressed = min(addressed, addressed.transposed(), key=lambda option: self._cost(option, free))
+            # A convolution leaves its pixels innermost whichever way it runs, since that suits all that reads it.
+            pixels = addressed.variables[-1] if len(addressed.product.bound) > 1 else None
+
+            def cost(option: Matmul) -> float:
+                column = option.variables[-1]
+                return self._cost(option, pixels in (None, column) if free else _is_contiguous(option.place, column))
+
+            addressed = min(addressed, addressed.transposed(), key=cost)
+            model = model if pixels else addressed
         if free:
-            self.strides[value] = self._choose(addressed, value, point)
+            self.strides[value] = self._choose(model, value, point)
             addressed = dataclasses.replace(addressed, place=self._to_address(kernel.place))
         return addressed
 
@@ -62,7 +73,9 @@ class Layouts:
             return load(value, (combine(scalar.indices, self.strides[value]),), scalar.dtype, scalar.args[0])
         return scalar
 
-    def _cost(self, kernel: Matmul, free: bool) -> float:
+    def _cost(self, kernel: Matmul, is_straight: bool) -> float:
+        if (product := blocked(kernel)) and len(product.depth) > 1:
+            return self._convolution_cost(product, is_straight)
         row, column = kernel.variables[-2:]
         broadcast, packed = kernel.factors()
         depth = max(reversed(kernel.product.bound), key=lambda var: typical(var.extent))
@@ -71,12 +84,23 @@ class Layouts:
         cost: float = rows * math.ceil(columns / lanes) * length
         cost += columns * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
         if not _is_contiguous(broadcast, depth) and len(kernel.product.bound) == 1:
-            cost += rows * length * (_STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else _COPY_COST)
+            copies = math.ceil(columns / product.panel_columns) * _SLIVER_COST if product else _COPY_COST
+            cost += rows * length * max(copies, _STRIDED_BROADCAST_COST if _reads(broadcast) & self._inputs else 0)
         if broadcast.op != "load":  # it is then computed again for each strip
             strips = math.ceil(columns / (self._target.tile_vectors * lanes))
             cost += rows * length * strips * _TRANSPOSE_COST
-        stores_straight = free or _is_contiguous(kernel.place, column)
-        return float(cost + (0 if stores_straight else rows * columns * _TRANSPOSE_COST))
+        return float(cost + (0 if is_straight else rows * columns * _TRANSPOSE_COST))
+
+    def _convolution_cost(self, product: Separated, is_straight: bool) -> float:
+        rows, columns, length = map(typical, product.sizes)
+        cost: float = rows * math.ceil(columns / self._target.lanes(product.dtype.itemsize)) * length
+        is_run = product.right.across.stride(product.columns[-1]) == 1
+        cost += columns * length * (_COPY_COST if is_run else _TRANSPOSE_COST)
+        if product.right.source in self._inputs:  # packing waits for memory, while a broadcast operand is fetched ahead
+            cost += min(columns * length, typical(product.right.source.type.numel)) * _FETCH_COST
+        if product.is_scattered:
+            cost += rows * length * math.ceil(columns / product.panel_columns) * _SLIVER_COST
+        return cost + (0 if is_straight else rows * columns * _TRANSPOSED_TAIL_COST)
 
     def _choose(self, kernel: Kernel, value: Value, point: Point) -> Shape:
         type = value.type

@@ -1,0 +1,193 @@
+"""The kernel for convolutions, and for products whose depth is long or strided.
+
+A task is one rectangle of the result. It goes through the depth in blocks whose packed panel stays in cache, keeps its
+sums in scratch memory, and applies the tail to each band of rows as the last block completes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torchwick.ir.index import Index, Var, volume
+from torchwick.ir.sizes import known_at_most
+from torchwick.ir.symbolic import apply
+from torchwick.native.codegen import blocks, costs, nests, sharing, tiles
+from torchwick.native.codegen.builder import Integer
+from torchwick.native.codegen.emitter import Emitter, cell
+from torchwick.native.codegen.tiles import Tile
+from torchwick.native.kernels import Matmul
+from torchwick.native.schedule.binding import rewrite
+from torchwick.native.schedule.separation import Factor, Separated
+
+Range = tuple[Integer, Integer]
+
+_PANEL_BYTES = 262_144  # half of a small second-level cache
+_NARROWEST_PANEL = 64  # columns that still hide the time that a row takes to arrive
+_BAND_ROWS = 48
+_SLIVER = 8  # cells that hold one step of a tile's rows
+_MOST_ROWS = 1056  # of a task whose sums wait for further blocks
+_LEAST_SHARED_ROWS = 192  # fewer would not repay packing the same panel again
+_TASKS_PER_THREAD = 4
+
+
+class BlockedWriter:
+    def __init__(self, emitter: Emitter, kernel: Matmul, product: Separated) -> None:
+        self._emitter, self._builder, self._kernel, self._product = emitter, emitter.builder, kernel, product
+        (rows, columns, depth), dtype = product.sizes, product.dtype
+        self._tile = tile = tiles.full_tile(emitter.target, dtype)
+        self._width = product.panel_columns
+        self._band = math.lcm(_BAND_ROWS, tile.rows, tile.lanes)
+        self._depth = costs.by_locality(product.depth, kernel.factors()[:1])
+        square = max(tile.lanes, _SLIVER)
+        width = min(self._width, columns) if type(columns) is int else self._width
+        width = math.ceil(width / tile.columns) * tile.columns
+        most = _PANEL_BYTES // (max(width, _NARROWEST_PANEL) * dtype.itemsize) // square * square
+        self._is_one_block = known_at_most(depth, most)
+        self._block = most
+        if type(depth) is int:  # blocks of about one size
+            self._block = math.ceil(depth / math.ceil(depth / most) / square) * square
+        self._strip_size = self._block * tile.columns
+        self._panel = emitter.scratch(self._block * width, dtype)
+        kept = self._band if self._is_one_block else apply("min", rows + self._band, _MOST_ROWS + self._band)
+        self._sums = emitter.scratch(kept * self._width, dtype)
+        self._row_entries = self._band + 2 * tile.rows
+        lengths = 2 * self._band, self._width, *[self._block + blocks.LOOK_AHEAD] * 2
+        self._row_table, self._column_table, *self._depth_tables = (emitter.scratch(n, torch.int64) for n in lengths)
+
+    def emit(self, parallel: bool) -> None:
+        emitter, builder, tile, product = self._emitter, self._builder, self._tile, self._product
+        rows, columns, depth = product.sizes
+        bands, strips = builder.divide_up(rows, self._band), builder.divide_up(columns, tile.columns)
+        layers, panels = self._split(bands, strips, "%threads" if parallel else 1)
+        if self._is_one_block:
+            self._fill_depth_tables(0)
+        if self._product.is_scattered:
+            self._prepare_copy()
+        with sharing.tasks(builder, builder.fold("mul", [layers, panels, volume(product.batch)]), parallel) as task:
+            task, panel = builder.integer("sdiv", task, panels), builder.integer("srem", task, panels)
+            nests.bind_flat(emitter, product.batch, builder.integer("sdiv", task, layers))
+            own_rows = self._part(builder.integer("srem", task, layers), layers, bands, self._band, rows)
+            own_columns = self._part(panel, panels, strips, tile.columns, columns)
+            self._fill({self._column_table: product.right.across}, product.columns, own_columns, self._width)
+            with builder.loop(0, depth, self._block) as block:
+                if not self._is_one_block:
+                    self._fill_depth_tables(block.counter)
+                self._multiply_block(block.counter, own_rows, own_columns)
+
+    def _split(self, bands: Integer, strips: Integer, threads: Integer) -> tuple[Integer, Integer]:
+        """How many parts the rows and the columns are cut into. Cutting the columns is free, so it comes first."""
+        builder, batch = self._builder, volume(self._product.batch)
+        layers = 1 if self._is_one_block else builder.divide_up(bands, _MOST_ROWS // self._band)
+        panels = builder.divide_up(strips, self._width // self._tile.columns)
+        others = builder.integer("min", builder.integer("sub", threads, 1), 1)
+        wanted = builder.divide_up(builder.fold("mul", [threads, others, _TASKS_PER_THREAD]), batch)
+
+        def raised(count: Integer, other_count: Integer, goal: Integer, most: Integer) -> Integer:
+            return builder.integer("max", count, builder.integer("min", builder.divide_up(goal, other_count), most))
+
+        panels = raised(panels, layers, wanted, builder.divide_up(strips, _NARROWEST_PANEL // self._tile.columns))
+        layers = raised(layers, panels, wanted, builder.integer("sdiv", bands, _LEAST_SHARED_ROWS // self._band))
+        least = builder.divide_up(threads, batch)
+        panels = raised(panels, layers, least, strips)
+        return raised(layers, panels, least, bands), panels
+
+    def _part(self, number: Integer, parts: Integer, units: Integer, unit: int, extent: int) -> Range:
+        builder = self._builder
+        start, stop = (
+            builder.integer("mul", builder.integer("sdiv", builder.integer("mul", end, units), parts), unit)
+            for end in (number, builder.integer("add", number, 1))
+        )
+        return start, builder.integer("min", stop, extent)
+
+    def _fill(self, tables: dict[str, Index], variables: Sequence[Var], within: Range, length: int) -> None:
+        """Entries past the end of the range repeat its last one, so that whole tiles never leave the operand."""
+        builder = self._builder
+        last = builder.integer("sub", within[1], 1)
+        with builder.loop(0, length) as entry:
+            position = builder.integer("min", builder.integer("add", within[0], entry.counter), last)
+            nests.bind_flat(self._emitter, variables, position)
+            for table, offset in tables.items():
+                builder.do(
+                    f"store i64 {self._emitter.index(offset)}, ptr {builder.offset('i64', table, entry.counter)}"
+                )
+
+    def _fill_depth_tables(self, start: Integer) -> None:
+        tables = dict(zip(self._depth_tables, (self._product.left.deep, self._product.right.deep)))
+        self._fill(tables, self._depth, (start, volume(self._depth)), self._block + blocks.LOOK_AHEAD)
+
+    def _prepare_copy(self) -> None:
+        """Each tile's rows are packed too, as a narrow strip, and read through tables that never change."""
+        emitter, rows = self._emitter, self._tile.rows
+        row, step = Var("copied_row", self._band), Var("copied_step", self._block)
+        self._copy = emitter.scratch(self._band // rows * _SLIVER * self._block, self._tile.dtype)
+        self._copy_tables = emitter.scratch(self._row_entries, torch.int64), emitter.scratch(self._block, torch.int64)
+        across = row.index // rows * (_SLIVER * self._block) + row.index % rows
+        self._fill({self._copy_tables[0]: across}, [row], (0, self._band), self._row_entries)
+        self._fill({self._copy_tables[1]: step.index * _SLIVER}, [step], (0, self._block), self._block)
+
+    def _pack(self, factor: Factor, side: Var, counts: Range, tables: Sequence[str], out: str, shape: Tile) -> None:
+        builder, source = self._builder, self._emitter.pointer(factor.source, factor.base, shape.dtype)
+        band = shape.lanes if factor.across.stride(side) == 1 else self._block
+        function = builder.refer(blocks.packer(shape.dtype, shape.lanes, shape.columns))
+        builder.invoke(function, (*counts, band, self._block * shape.columns), (source, *tables, out))
+
+    def _left(self, rows: Range, depth: Integer, limit: Integer) -> tuple[str, ...]:
+        """Where a band of the left operand lies, and its two tables."""
+        builder, tile, factor, variables = self._builder, self._tile, self._product.left, self._product.rows
+        tables = self._row_table, self._depth_tables[0]
+        if not self._product.is_scattered:
+            self._fill({self._row_table: factor.across}, variables, (rows[0], limit), self._row_entries)
+            return self._emitter.pointer(factor.source, factor.base, tile.dtype), *tables
+        count = builder.divide_up(builder.integer("sub", rows[1], rows[0]), tile.rows)
+        with builder.loop(0, count) as sliver:
+            top = builder.integer("add", rows[0], builder.integer("mul", sliver.counter, tile.rows))
+            table = builder.offset("i64", self._row_table, builder.integer("mul", sliver.counter, _SLIVER))
+            self._fill({table: factor.across}, variables, (top, volume(variables)), _SLIVER)
+        counts, shape = (builder.integer("mul", count, _SLIVER), depth), tile._replace(vectors=1, lanes=_SLIVER)
+        self._pack(factor, variables[-1], counts, tables, self._copy, shape)
+        return self._copy, *self._copy_tables
+
+    def _multiply_block(self, start: Integer, rows: Range, columns: Range) -> None:
+        emitter, builder, tile, product = self._emitter, self._builder, self._tile, self._product
+        remaining = builder.integer("sub", volume(self._depth), start)
+        depth, width = builder.integer("min", remaining, self._block), builder.integer("sub", columns[1], columns[0])
+        tables = self._column_table, self._depth_tables[1]
+        self._pack(product.right, product.columns[-1], (width, depth), tables, self._panel, tile)
+        with builder.loop(*rows, self._band) as band:
+            stop = builder.integer("min", builder.integer("add", band.counter, self._band), rows[1])
+            height, left = builder.integer("sub", stop, band.counter), self._left((band.counter, stop), depth, rows[1])
+            above = 0 if self._is_one_block else builder.integer("sub", band.counter, rows[0])
+            sums = emitter.part_of(self._sums, builder.integer("mul", above, self._width), tile.dtype)
+            function = builder.refer(blocks.multiplier(tile, self._width))
+            builder.invoke(function, (height, width, depth, start, self._strip_size), (*left, self._panel, sums))
+            with builder.when(builder.compare("sle", remaining, self._block)):
+                self._apply_tail(sums, (band.counter, stop), columns)
+
+    def _apply_tail(self, sums: str, rows: Range, columns: Range) -> None:
+        """One image at a time, where images were joined, since only then is the result a run of memory."""
+        emitter, builder, product = self._emitter, self._builder, self._product
+        values: dict[Var, Index] = {}
+        ranges: dict[Var, Range] = {}
+        places = []
+        with contextlib.ExitStack() as loops:
+            for (*outer, side), (start, stop) in ((product.rows, rows), (product.columns, columns)):
+                origin: Integer = 0
+                if outer:
+                    images = builder.integer("sdiv", start, side.extent), builder.divide_up(stop, side.extent)
+                    image = loops.enter_context(emitter.loop(outer[0], *images)).counter
+                    origin = builder.integer("mul", image, side.extent)
+                first = builder.integer("max", builder.integer("sub", start, origin), 0)
+                skipped = builder.integer("max", builder.integer("sub", origin, start), 0) if outer else 0
+                end = builder.integer("min", builder.integer("sub", stop, origin), side.extent)
+                # It counts from zero, because a vectorised loop must start at a multiple of its lanes.
+                step = Var(f"{side.text}_step", side.extent)
+                ranges[step] = 0, builder.integer("sub", end, first)
+                values[side] = step.index + emitter.name(first, f"{side.text}_first", side.extent)
+                places.append(step.index + emitter.name(skipped, f"{side.text}_skipped", volume([*outer, side])))
+            result = cell(sums, places[0] * self._width + places[1], product.dtype)
+            tail = rewrite(self._kernel, lambda part: result if part.op == "dot" else part, values)
+            nests.store_all(emitter, ranges, tail.place, tail.value, self._tile.lanes)

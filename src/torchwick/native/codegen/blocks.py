@@ -1,0 +1,185 @@
+"""Packing and multiplying one block of a product, with every address taken from tables of offsets.
+
+The tables hold all that is known of shapes, strides and windows, so these functions are compiled once for any product.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from torchwick.native.codegen import tiles
+from torchwick.native.codegen.builder import Builder, Function, Integer, lane_list, vector
+from torchwick.native.codegen.instructions import Instructions, register_type
+from torchwick.native.codegen.tiles import Tile
+
+LOOK_AHEAD = 24  # steps of the depth
+_SHORT_TILE_SAVES = 2  # rows
+
+
+def _entry(builder: Builder, table: str, position: Integer) -> str:
+    return builder.emit(f"load i64, ptr {builder.offset('i64', table, position)}")
+
+
+def _prefetch(builder: Builder, pointer: str) -> None:
+    builder.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+
+
+@functools.cache
+def _tile_multiplier(tile: Tile, rows: int, vectors: int, pitch: int) -> Function:
+    """out[r, :] gets the sum over k of left[across[r] + deep[k]] * strip[k, :], added to it if `adds`."""
+    pointers = [f"ptr %{name}" for name in ("left", "across", "deep", "strip", "out", "upcoming")]
+    builder = Builder(["i64 %depth", "i64 %adds", *pointers])
+    element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
+    type = instructions.type(tile.dtype)
+    lines = [builder.offset(element, "%left", _entry(builder, "%across", row)) for row in range(rows)]
+    starts = [builder.offset(element, "%out", row * pitch) for row in range(rows)]
+    cells = [builder.offset(type, start, part) for start in starts for part in range(vectors)]
+    for start in starts:
+        _prefetch(builder, start)
+    with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
+        position = _entry(builder, "%deep", loop.counter)
+        _prefetch(builder, builder.offset(element, "%upcoming", position))
+        strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
+        parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]
+        for row, line in enumerate(lines):
+            factor = builder.emit(f"load {element}, ptr {builder.offset(element, line, position)}, align 1")
+            factor = builder.splat(element, factor, tile.lanes)
+            for slot, columns in enumerate(parts, row * vectors):
+                loop.carried[slot] = instructions.apply("fma", tile.dtype, factor, columns, loop.carried[slot])
+    for test in ("eq", "ne"):
+        with builder.when(builder.compare(test, "%adds", 0)):
+            for cell, total in zip(cells, loop.carried):
+                if test == "ne":
+                    total = instructions.apply("add", tile.dtype, total, builder.emit(f"load {type}, ptr {cell}"))
+                builder.do(f"store {type} {total}, ptr {cell}")
+    return builder.finish("tile")
+
+
+@functools.cache
+def multiplier(tile: Tile, pitch: int) -> Function:
+    """Multiplies some rows by a packed panel. `across` must go on for two tiles past the last row."""
+    integers = [f"i64 %{name}" for name in ("rows", "columns", "depth", "adds", "strip_size")]
+    builder = Builder([*integers, *(f"ptr %{name}" for name in ("left", "across", "deep", "panel", "out"))])
+    element, short = register_type(tile.dtype), tile.rows - _SHORT_TILE_SAVES
+    full, shorter = (builder.refer(_tile_multiplier(tile, rows, tile.vectors, pitch)) for rows in (tile.rows, short))
+    with builder.loop(0, "%rows", tile.rows) as top:
+        is_short = builder.compare("sle", builder.integer("sub", "%rows", top.counter), short)
+        widest, across = builder.choose(is_short, shorter, full, "ptr"), builder.offset("i64", "%across", top.counter)
+        out = builder.offset(element, "%out", builder.integer("mul", top.counter, pitch))
+        with builder.loop(0, builder.divide_up("%columns", tile.columns)) as strip:
+            first = builder.integer("mul", strip.counter, tile.columns)
+            chosen, width = widest, builder.integer("sub", "%columns", first)
+            for vectors in range(tile.vectors - 1, 0, -1):
+                narrower = builder.refer(_tile_multiplier(tile, tile.rows, vectors, pitch))
+                chosen = builder.choose(builder.compare("sle", width, vectors * tile.lanes), narrower, chosen, "ptr")
+            # Each strip takes its turn to fetch one of the next tile's rows.
+            turn = builder.integer("sub", 2 * tile.rows - 1, builder.integer("srem", strip.counter, tile.rows))
+            upcoming = builder.offset(element, "%left", _entry(builder, across, turn))
+            packed = builder.offset(element, "%panel", builder.integer("mul", strip.counter, "%strip_size"))
+            pointers = "%left", across, "%deep", packed, builder.offset(element, out, first), upcoming
+            builder.invoke(chosen, ("%depth", "%adds"), pointers)
+    return builder.finish("block")
+
+
+def _are_spaced(builder: Builder, table: str, lanes: int, step: int) -> str:
+    type = vector("i64", lanes)
+    entries = builder.emit(f"load {type}, ptr {table}, align 8")
+    steps = builder.emit(f"sub {type} {entries}, {builder.splat('i64', _entry(builder, table, 0), lanes)}")
+    matches = builder.emit(f"icmp eq {type} {steps}, <{', '.join(f'i64 {lane * step}' for lane in range(lanes))}>")
+    return builder.call("i1", f"llvm.vector.reduce.and.v{lanes}i1", (vector("i1", lanes), matches))
+
+
+def _unless(builder: Builder, condition: str, then: Callable[[], None]) -> AbstractContextManager[None]:
+    with builder.when(condition):
+        then()
+    return builder.when(builder.emit(f"xor i1 {condition}, 1"))
+
+
+class _Square:
+    """The ways to copy `lanes` steps of the depth of `lanes` columns, from the fastest to the most general."""
+
+    def __init__(
+        self, builder: Builder, element: str, lanes: int, pitch: int, across: str, deep: str, out: str
+    ) -> None:
+        self._builder, self._element, self._lanes, self._type = builder, element, lanes, vector(element, lanes)
+        self._pitch, self._across, self._deep, self._out = pitch, across, deep, out
+
+    def _start(self, table: str, position: int) -> str:
+        return self._builder.offset(self._element, "%source", _entry(self._builder, table, position))
+
+    def _at(self, start: str, table: str, position: Integer) -> str:
+        return self._builder.offset(self._element, start, _entry(self._builder, table, position))
+
+    def _load(self, pointer: str) -> str:
+        return self._builder.emit(f"load {self._type}, ptr {pointer}, align 1")
+
+    def _store(self, rows: Sequence[str], first: Integer = 0) -> None:
+        builder = self._builder
+        top = builder.offset(self._element, self._out, builder.integer("mul", first, self._pitch))
+        for step, row in enumerate(rows):
+            builder.do(f"store {self._type} {row}, ptr {builder.offset(self._element, top, step * self._pitch)}")
+
+    def copy(self) -> None:
+        start = self._start(self._across, 0)
+        for step in range(self._lanes):  # the processor does not foresee long strides
+            _prefetch(self._builder, self._at(start, self._deep, step + LOOK_AHEAD))
+        self._store([self._load(self._at(start, self._deep, step)) for step in range(self._lanes)])
+
+    def transpose(self) -> None:
+        start = self._start(self._deep, 0)
+        columns = [self._load(self._at(start, self._across, lane)) for lane in range(self._lanes)]
+        self._store(tiles.transposed(self._builder, self._element, columns))
+
+    def copy_alternate(self) -> None:
+        """The second vector overlaps the first, so that nothing past the last column is read."""
+        builder, lanes, start = self._builder, self._lanes, self._start(self._across, 0)
+        picks = lane_list([2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+        for step in range(lanes):
+            first = self._at(start, self._deep, step)
+            low, high = self._load(first), self._load(builder.offset(self._element, first, lanes - 1))
+            self._store([builder.emit(f"shufflevector {self._type} {low}, {self._type} {high}, {picks}")], step)
+
+    def gather(self) -> None:
+        builder, element = self._builder, self._element
+        starts = [self._start(self._across, lane) for lane in range(self._lanes)]
+        with builder.loop(0, self._lanes) as step:
+            row, position = "poison", _entry(builder, self._deep, step.counter)
+            for lane, start in enumerate(starts):
+                cell = builder.emit(f"load {element}, ptr {builder.offset(element, start, position)}, align 1")
+                row = builder.emit(f"insertelement {self._type} {row}, {element} {cell}, i32 {lane}")
+            self._store([row], step.counter)
+
+
+@functools.cache
+def packer(dtype: torch.dtype, lanes: int, pitch: int) -> Function:
+    """Copies source[across[j] + deep[k]] to row k of strips that are `pitch` wide.
+
+    It works in whole squares, so both tables must go on to a multiple of `lanes`, and `deep` for `LOOK_AHEAD` more.
+    """
+    integers = [f"i64 %{name}" for name in ("columns", "depth", "band", "strip_size")]
+    builder = Builder([*integers, *(f"ptr %{name}" for name in ("source", "across", "deep", "panel"))])
+    element = register_type(dtype)
+    # The loops follow the source: a band of the depth at a time if its columns lie together, or else all the depth.
+    with builder.loop(0, "%depth", "%band") as band, builder.loop(0, "%columns", lanes) as column:
+        across = builder.offset("i64", "%across", column.counter)
+        strip = builder.integer("mul", builder.integer("sdiv", column.counter, pitch), "%strip_size")
+        top = builder.integer("add", strip, builder.integer("srem", column.counter, pitch))
+        is_run, is_alternate = (_are_spaced(builder, across, lanes, step) for step in (1, 2))
+        stop = builder.integer("min", builder.integer("add", band.counter, "%band"), "%depth")
+        with builder.loop(band.counter, stop, lanes) as step:
+            deep = builder.offset("i64", "%deep", step.counter)
+            out = builder.offset(
+                element, "%panel", builder.integer("add", top, builder.integer("mul", step.counter, pitch))
+            )
+            square = _Square(builder, element, lanes, pitch, across, deep, out)
+            with (
+                _unless(builder, is_run, square.copy),
+                _unless(builder, is_alternate, square.copy_alternate),
+                _unless(builder, _are_spaced(builder, deep, lanes, 1), square.transpose),
+            ):
+                square.gather()
+    return builder.finish("pack")

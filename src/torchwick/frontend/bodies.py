@@ -120,6 +120,15 @@ def update_by_items(mapping: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         mapping[key] = value
 
 
+def count_elements(counts: Any, items: Iterable[Any]) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
+def call_by_name(owner: Any, name: str, args: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
+    return getattr(owner, name)(*args, **dict(options))
+
+
 def differs(first: Any, second: Any) -> Any:
     cls: Any = type(first)
     equal = cls.__eq__(first, second)
@@ -129,22 +138,9 @@ def differs(first: Any, second: Any) -> Any:
 def cached_attribute(descriptor: Any, instance: Any, owner: type | None = None) -> Any:
     if instance is None:
         return descriptor
-    if descriptor.attrname not in vars(instance):
-        vars(instance)[descriptor.attrname] = descriptor.func(instance)
-    return vars(instance)[descriptor.attrname]
-
-
-def forward_only(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`function.apply`, where no gradients are needed. Like it, this gives a view for an argument that is returned."""
-    context: Any = torch.autograd.function.FunctionCtx()
-    context.needs_input_grad, context.dirty_tensors = (False,) * len(args), ()
-    takes_context = function.setup_context is torch.autograd.Function.setup_context
-    with torch.no_grad():
-        result = function.forward(*((context, *args) if takes_context else args), **kwargs)
-        unchanged = [arg for arg in args if torch.is_tensor(arg) and all(arg is not t for t in context.dirty_tensors)]
-        parts = result if type(result) is tuple else (result,)
-        parts = tuple(part.view_as(part) if any(part is arg for arg in unchanged) else part for part in parts)
-    return parts if type(result) is tuple else parts[0]
+    if descriptor.attrname not in instance.__dict__:
+        instance.__dict__[descriptor.attrname] = descriptor.func(instance)
+    return instance.__dict__[descriptor.attrname]
 
 
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "") -> Any:

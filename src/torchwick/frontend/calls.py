@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, markers
+from torchwick.frontend import attributes, markers, spelling
 from torchwick.frontend.decoder import decode
 from torchwick.frontend.frames import Frame, bind_arguments
 from torchwick.frontend.library import HANDLERS, call_native
@@ -17,11 +18,15 @@ if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _FUNCTION_FIELDS = vars(types.FunctionType)
+# Each `singledispatch` function has its own copy, which only looks a class up. Its cache holds weak references.
+_DISPATCH = functools.singledispatch.__code__.co_filename, "singledispatch.<locals>.dispatch"
 
 
 def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool = False) -> Any:
     while type(function) is types.MethodType:
         function, args = function.__func__, (function.__self__, *args)
+    if resumable and vm.spells_out and (plain := spelling.of_call(vm, function, args, kwargs)):
+        return call(vm, *plain, resumable)
     if handler := HANDLERS.get(id(function)):
         vm.heap.pin(function)
         result = handler.run(vm, *args, **kwargs)
@@ -33,7 +38,7 @@ def call(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if kind is types.FunctionType:
         return call_python(vm, function, args, kwargs, resumable)
     if kind is types.BuiltinFunctionType or kind in NATIVE_METHOD_TYPES:
-        return call_native(vm, function, args, kwargs)
+        return call_native(vm, function, args, kwargs, resumable and vm.spells_out)
     method = attributes.special_method(vm, function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{vm.classes.type_of(function).__name__}' object is not callable"))
@@ -65,6 +70,8 @@ def call_python(
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
     if role := markers.role_of(code):
         return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
+    if (code.co_filename, code.co_qualname) == _DISPATCH and vm.heap.older(function):
+        return vm.heap.query(function, *args, **kwargs)
     variables = bind_arguments(code, args, kwargs, default)
     if code.co_freevars:
         variables.update(zip(code.co_freevars, part("__closure__")))

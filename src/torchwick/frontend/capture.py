@@ -21,6 +21,7 @@ from torchwick.frontend.values import NeedsText, Raised, Uncapturable
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
+from torchwick.passes.backward import Tape
 
 Start = Call | Resumption
 
@@ -34,7 +35,7 @@ class Captured:
     ]  # once the back end has added its guards; gives the graph's arguments, and `finish`'s
     graph: Graph
     finish: Finish  # returns the call's result, or a `Suspension`
-    needs_autograd: bool
+    tape: Tape | None  # None unless gradients may be asked for later
     autocast: bool
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
@@ -46,6 +47,7 @@ class GivenUp:
     check: Check  # passes for the calls that would get as far
     reason: Unsupported
     exits: list[int] = dataclasses.field(default_factory=list)
+    spell_from: int | None = None
 
 
 @dataclass
@@ -64,13 +66,24 @@ def capture(start: Start, plan: Plan, *, may_break: bool, trusts_errors: bool = 
             outcome = _attempt(start, plan := dataclasses.replace(plan, defers_text=False))
         if isinstance(outcome, Captured) or not may_break or (isinstance(outcome, Raises) and trusts_errors):
             return outcome
-        for time in [] if isinstance(outcome.reason, Uncapturable) else outcome.exits:
-            if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
-                piece.broken_by = outcome.reason.without_frames()
+        if isinstance(outcome.reason, Uncapturable):
+            return outcome
+        if outcome.spell_from is not None:
+            spelled_out = dataclasses.replace(plan, spell_from=outcome.spell_from)
+            nearer = _attempt(start, spelled_out)
+            if piece := nearer if isinstance(nearer, Captured) else _stopping_short(start, spelled_out, nearer):
                 return piece
-        return outcome
+        return _stopping_short(start, plan, outcome) or outcome
     finally:
         plan.history.end_capture()
+
+
+def _stopping_short(start: Start, plan: Plan, failure: GivenUp) -> Captured | None:
+    for time in failure.exits:
+        if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
+            piece.broken_by = failure.reason.without_frames()
+            return piece
+    return None
 
 
 def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
@@ -83,11 +96,11 @@ def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
                 result = Suspension(stopped.frames, stopped.handling)
         return _finish(vm, result)
     except Unsupported as unsupported:
-        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [])
+        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [], vm.spell_from)
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None
-        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [])
+        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [], vm.spell_from)
 
 
 def _text_of(error: BaseException) -> str:
@@ -105,6 +118,7 @@ def _check(vm: Interpreter, *fetched: list[Source]) -> Check:
 def _finish(vm: Interpreter, result: Any) -> Captured:
     if vm.tensor_error:
         raise vm.tensor_error
+    vm.gradients.check_hooks()
     rebuilder = Rebuilder(vm)
     finish = rebuilder.build(result)
     for generator in vm.generators:
@@ -120,11 +134,12 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         *(older.source for older in vm.heap.inputs),
         *(Source(symbol.text, "") for symbol in graph.outer_symbols),
     ]
+    inputs = [older.stand_in for older in vm.heap.inputs]
     return Captured(
         lambda: _check(vm, arguments, rebuilder.sources),
         graph,
         finish,
-        _needs_autograd(vm, graph, rebuilder),
+        Tape(vm.dispatcher, inputs, rebuilder.outputs) if _needs_autograd(vm, graph, rebuilder) else None,
         vm.modes.autocast,
         speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, branching, containers, imports, numbers, protocols, text
+from torchwick.frontend import attributes, branching, containers, imports, numbers, paths, protocols, text
 from torchwick.frontend.decoder import NULL, decode
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.generators import Generator, as_runtime_error
 from torchwick.frontend.heap import CELL_CONTENTS
 from torchwick.frontend.plain import as_key
-from torchwick.frontend.values import MISSING, Raised, natively
+from torchwick.frontend.values import MISSING, NextItem, Raised, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -45,7 +45,9 @@ def constant(vm: Interpreter, frame: Frame, value: Any) -> None:
 
 @instruction
 def pop(vm: Interpreter, frame: Frame, _: None) -> None:
-    frame.stack.pop()
+    value = frame.stack.pop()
+    if type(value) is types.GeneratorType and (generator := vm.generator_for(value)) and generator.may_clean_up:
+        raise NextItem("a generator is let go of, and only CPython knows whether that closes it")
 
 
 @instruction
@@ -244,7 +246,11 @@ def in_place(vm: Interpreter, frame: Frame, name: str) -> None:
 
 @instruction
 def compare(vm: Interpreter, frame: Frame, name: str) -> None:
-    frame.stack.append(protocols.compare(vm, name, *frame.pop(2)))
+    operands = frame.pop(2)
+    if paths.needs_a_branch(vm, frame, operands):
+        frame.stack.append(paths.compared_as_tensors(vm, name, *operands))
+    else:
+        frame.stack.append(protocols.compare(vm, name, *operands))
 
 
 @instruction
@@ -378,6 +384,12 @@ def arrive(vm: Interpreter, frame: Frame, _: None) -> bool:
     """Takes the place of the instruction at which one path of a branch on a tensor ends."""
     frame.stack.append(None)
     return True
+
+
+@instruction
+def perform(vm: Interpreter, frame: Frame, action: Callable[[Frame], None]) -> None:
+    """A step that is added to a pass of a loop on a tensor."""
+    action(frame)
 
 
 @instruction
@@ -566,4 +578,4 @@ def match_exception(vm: Interpreter, frame: Frame, _: None) -> None:
 @instruction
 def exit_with_exception(vm: Interpreter, frame: Frame, depth: int) -> None:
     error = frame.stack[-1]
-    frame.stack.append(vm.call(frame.stack[-depth], type(error), error, None))
+    frame.stack.append(vm.tail_call(frame.stack[-depth], (type(error), error, None), {}))

@@ -47,6 +47,12 @@ def from_parts(kind: Any, parts: Any) -> Any:
     return kind(parts) if hasattr(kind, "n_sequence_fields") or kind is torch.Size else tuple.__new__(kind, parts)
 
 
+def parts_of_caller(caller: Any) -> tuple[Any, ...]:
+    """The name, arguments and named arguments of an `operator.methodcaller`."""
+    make, args = caller.__reduce__()
+    return (args[0], args[1:], ()) if make is type(caller) else (make.args[0], args, tuple(make.keywords.items()))
+
+
 def same_atom(first: Any, second: Any) -> bool:
     """Stricter than `==`: 1 is not True or 1.0, 0.0 is not -0.0, and NaN is itself."""
     kind = type(first)
@@ -102,6 +108,19 @@ class Later:
         self.function, self.args = function, args
 
 
+class Made:
+    """Stands for the object that `function(*args)` gives after the graph has run."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+
+class Output(NamedTuple):
+    """A tensor just as the graph gives it."""
+
+    tensor: Any
+
+
 class Token:
     """Stands for the token of a context variable that the program has set."""
 
@@ -115,6 +134,20 @@ class TailCall(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class Counted:
+    """A native iterator that can be remade from its arguments and the number of items taken."""
+
+    def __init__(self, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.iterator, self.args, self.kwargs, self.taken = natively(kind, *args, **kwargs), args, kwargs, 0
+
+    def __iter__(self) -> Counted:
+        return self
+
+    def __next__(self) -> Any:
+        self.taken += 1
+        return next(self.iterator)
 
 
 class Super:
@@ -141,3 +174,16 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except Exception as error:
         raise Raised(error.with_traceback(None)) from None
+
+
+def raising(run: Callable[..., Any], *args: Any) -> Any:
+    """Runs a machine for a caller in CPython, who gets the program's exception unwrapped."""
+    try:
+        return run(*args)
+    except Raised as raised:
+        error = raised.error
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context

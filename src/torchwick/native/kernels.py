@@ -1,4 +1,4 @@
-"""The four kinds of kernel. Each says what it computes and where that goes, and nothing about how it loops.
+"""The kinds of kernel. Each says what it computes and where that goes, and nothing about how it loops.
 
 `place` is written as the load that would read the result back. Once scheduled, every load is from a numbered pointer
 argument, so two kernels that do the same to different buffers are equal, and are compiled once.
@@ -25,6 +25,15 @@ class Kernel:
     def expressions(self) -> dict[str, Scalar]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Scalar)}
 
+    @property
+    def serial_loops(self) -> int:
+        """How many of its variables cannot be split between threads."""
+        return 0
+
+    def further_places(self) -> dict[str, Scalar]:
+        """Where it stores its other results, if it has any that are needed."""
+        return {name: place for name, place in self.expressions().items() if name.endswith("_place")}
+
     def map(self, change: Callable[[Scalar], Scalar]) -> Self:
         changed = {name: change(expression) for name, expression in self.expressions().items()}
         return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
@@ -49,6 +58,20 @@ class Loops(Kernel):
 @dataclass(frozen=True)
 class Scan(Kernel):
     """Stores the running sum of `value` along the last variable."""
+
+    serial_loops = 1
+
+
+@dataclass(frozen=True)
+class Scatter(Kernel):
+    """`place` comes from data. The first `ordered` variables may come to one place twice."""
+
+    ordered: int
+    adds: bool
+
+    @property
+    def serial_loops(self) -> int:
+        return self.ordered
 
 
 @dataclass(frozen=True)
@@ -75,16 +98,43 @@ class Matmul(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """See `ops.attention.Attending`. The variables are (batch, head, position, feature); `value` is the values."""
+    """See `ops.attention.Scoring`. The variables are (batch, head, position, feature); `value` is the values."""
 
     key: Var
-    depth: Var
     queries: Scalar
     keys: Scalar
     bias: Scalar | None
     scale: float
     causal: bool
+    keep: Scalar | None
+    boost: float
 
     @property
     def work(self) -> int:
         return 2 * volume(self.variables) * self.key.extent
+
+
+@dataclass(frozen=True)
+class AttentionForward(Attention):
+    """For each query it can also store its highest score, one over its total below that, or the log of its total."""
+
+    peak_place: Scalar | None = None
+    share_place: Scalar | None = None
+    log_total_place: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    """See `ops.attention.Pulling`. `place` takes the gradient of the queries."""
+
+    member: Var
+    grad: Scalar
+    out: Scalar
+    peak: Scalar
+    share: Scalar | None
+    key_grad_place: Scalar | None = None
+    value_grad_place: Scalar | None = None
+
+    @property
+    def work(self) -> int:
+        return 5 * volume(self.variables) * self.key.extent

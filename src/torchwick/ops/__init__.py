@@ -6,6 +6,8 @@ Importing the families fills the tables in `table`.
 from torchwick.ops import (
     activations,
     attention,
+    attention_dropout,
+    backward,
     convolution,
     factories,
     indexing,
@@ -19,6 +21,7 @@ from torchwick.ops import (
     pooling,
     rearranging,
     reductions,
+    scattering,
     special,
     views,
 )
@@ -26,6 +29,8 @@ from torchwick.ops import (
 __all__ = [
     "activations",
     "attention",
+    "attention_dropout",
+    "backward",
     "convolution",
     "factories",
     "indexing",
@@ -39,6 +44,7 @@ __all__ = [
     "pooling",
     "rearranging",
     "reductions",
+    "scattering",
     "special",
     "views",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchwick.ir.graph import map_leaves
+from torchwick.ir.index import Index
 from torchwick.ir.scalar import FLOATS, Scalar, apply, value_of
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size, TensorType
@@ -48,11 +49,13 @@ def _scattering(op: Any, view: Callable[..., torch.Tensor]) -> None:
             and region.shape == source.shape
             and x.dtype == source.dtype
         )
+        require(not type_of(region).may_overlap)
         return own.overwrite(x, source, region.stride(), region.storage_offset() - x.storage_offset())
 
 
 _scattering(aten.select_scatter.default, aten.select.int)
 _scattering(aten.slice_scatter.default, aten.slice.Tensor)
+_scattering(aten.as_strided_scatter.default, aten.as_strided.default)
 _scattering(aten.diagonal_scatter.default, aten.diagonal.default)
 
 
@@ -164,6 +167,13 @@ def _edge_padding(op: Any, rank: int, reflects: bool) -> None:
             return x[point]
 
 
+def nearest_source(index: Index, size: Size, new: Size) -> Index:
+    """The position that a resampled one copies."""
+    if new in (size, 2 * size):
+        return index // (new // size)
+    return clamped_position(apply("floor", value_of(index).to(torch.float32) * (size / new)), size)
+
+
 def _nearest(op: Any, rank: int) -> None:
     @primitive(op, kind=Kind.GATHER)
     class Nearest:
@@ -176,11 +186,7 @@ def _nearest(op: Any, rank: int) -> None:
 
         @staticmethod
         def element(at: At, x: Operand, plane: Sequence[Size], *scales: float | None) -> Scalar:
-            point = list(at.point[:2])
-            for index, size, new in zip(at.point[2:], x.shape[2:], plane):
-                source = apply("floor", value_of(index).to(torch.float32) * (size / new))
-                point.append(index // (new // size) if new in (size, 2 * size) else clamped_position(source, size))
-            return x[point]
+            return x[*at.point[:2], *map(nearest_source, at.point[2:], x.shape[2:], plane)]
 
 
 for _rank in (1, 2, 3):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
-import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -32,8 +32,7 @@ RECOMPILE_LIMIT = 64
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
 _MISSED: Any = object()
 
-# The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
-_compiling = threading.RLock()
+_compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
 
 
@@ -185,6 +184,9 @@ class Compiler:
             if isinstance(outcome, Raises):
                 return outcome
             variant = self._variant_for(outcome)
+            if type(start) is Resumption:  # the capture's garbage holds the frames' values, and so delays their cleanup
+                del outcome
+                gc.collect(0)
         site.variants = (variant, *site.variants)
         return variant
 
@@ -195,7 +197,7 @@ class Compiler:
         if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
             logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
             self._breaks.add((reason.cause, reason.location))
-        run = self.settings.backend(outcome.graph, outcome.needs_autograd, self._tally)
+        run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
         return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches)

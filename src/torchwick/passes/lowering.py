@@ -27,6 +27,7 @@ from torchwick.passes.assumptions import solve_equalities
 from torchwick.passes.decoding import SingleQueries
 from torchwick.passes.masks import MasksAsBits
 from torchwick.passes.redundancy import merge_duplicates, remove_unused
+from torchwick.passes.summing import SumsInParts
 
 
 def lower(graph: Graph) -> Graph:
@@ -77,7 +78,7 @@ def _retrace(graph: Graph) -> Graph:
     recalling = _Recalling(graph)
     tracing = Tracing(recalling, lambda: recalling.node.location if recalling.node else None)
     tracing.graph.outer_symbols = graph.outer_symbols
-    functionalizing = Functionalizing(Lowering(tracing))
+    functionalizing = Functionalizing(Lowering(SumsInParts(tracing)))
     top = MasksAsBits(SingleQueries(functionalizing))
     fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}

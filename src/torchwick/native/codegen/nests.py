@@ -17,7 +17,8 @@ from torchwick.native.kernels import Loops, Scan
 
 Ranges = Mapping[Var, tuple[Integer, Integer]]
 
-_ENOUGH_PASSES_TO_SHARE = 16
+_ENOUGH_PASSES_TO_SHARE, _LEAST_PASSES = 16, 8
+_FEW_OPS = 32
 
 
 class Nest(NamedTuple):
@@ -128,8 +129,24 @@ def shared_ranges(emitter: Emitter, candidates: Sequence[Var], steps: Mapping[Va
     return ranges
 
 
+def _widened(emitter: Emitter, nest: Nest, kernel: Loops) -> Nest:
+    """Where each lane has a total of its own, one vector waits on its last sum, and uses only part of a cache line."""
+    along = nest.along
+    reductions = [scalar for scalar in kernel.walk() if scalar.bound and along in scalar.vars]
+    if along is None or nest.across is not None or not reductions or type(along.extent) is not int:
+        return nest
+    if not all(scalar.indices[0].is_contiguous(along) for scalar in kernel.walk() if scalar.op == "load"):
+        return nest
+    passes = typical(volume(min((scalar.vars for scalar in reductions), key=len)))
+    lanes = nest.lanes * (4 if sum(1 for _ in kernel.walk()) <= _FEW_OPS else 2)
+    while lanes > nest.lanes and (along.extent % lanes or passes < _LEAST_PASSES * lanes):
+        lanes //= 2
+    return nest._replace(lanes=lanes)
+
+
 def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:
     nest = plan_nest(emitter, kernel.variables, kernel.place, kernel.value, emitter.target.lanes())
+    nest = _widened(emitter, nest, kernel)
     ranges: Ranges = {}
     if parallel:
         # Splitting a loop inside a reduction's would have every thread repeat the reduction.

@@ -37,6 +37,7 @@ from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 
 _MOST_READS = 3  # a norm's passes over its row
 _MOST_INLINED = 48
+_MOST_FOR_ONE_THREAD = 50_000  # elements
 _MOST_INLINED_PARTS = 3  # of a concatenation, each of which is evaluated, masked, at every point
 
 # Stands for the flag that is true while every check has held.
@@ -146,6 +147,8 @@ class Fusion:
             if len(reads) > 1 or not isinstance(plan.kernel, Loops) or not inside:
                 return False
             if typical(volume(reads[0][1].vars)) > typical(value.type.numel):
+                return False
+            if not plan.kernel.variables and typical(node.inputs[0].type.numel) > _MOST_FOR_ONE_THREAD:
                 return False
         return all(self._is_not_repeated(plan, value, read) for _, read in reads)
 

@@ -26,7 +26,7 @@ from torchwick.native.target import CACHE_LINE, Target
 _CROWDED_STRIDE = 512
 # Rough costs per element, in the time of one vector multiply-add.
 _COPY_COST, _TRANSPOSE_COST, _STRIDED_BROADCAST_COST = 0.4, 1.0, 4.0
-_SLIVER_COST, _FETCH_COST, _TRANSPOSED_TAIL_COST = 1.5, 2.5, 2.5
+_SLIVER_COST, _FETCH_COST, _TRANSPOSED_TAIL_COST, _GATHER_COST = 1.5, 2.5, 2.5, 6.0
 
 
 class Layouts:
@@ -91,6 +91,10 @@ class Layouts:
         if broadcast.op != "load":  # it is then computed again for each strip
             strips = math.ceil(columns / (self._target.tile_vectors * lanes))
             cost += rows * length * strips * _TRANSPOSE_COST
+        beside = [
+            read for read in kernel.value.walk({kernel.product}) if read.op == "load" and {row, column} <= read.vars
+        ]
+        cost += rows * columns * _GATHER_COST * sum(not _is_contiguous(read, column) for read in beside)
         return float(cost + (0 if is_straight else rows * columns * _TRANSPOSE_COST))
 
     def _convolution_cost(self, product: Separated, is_straight: bool) -> float:

@@ -45,7 +45,10 @@ class Separated(NamedTuple):
     def is_scattered(self) -> bool:
         """Whether the steps of the depth are so far apart that a tile's rows would not stay in cache."""
         steps = [self.left.deep.stride(var) for var in self.depth if typical(var.extent) > 1]
-        return min(map(typical, filter(None, steps)), default=0) * self.dtype.itemsize >= CACHE_LINE
+        shortest = min(
+            map(typical, filter(None, steps)), default=CACHE_LINE if any(step is None for step in steps) else 0
+        )
+        return shortest * self.dtype.itemsize >= CACHE_LINE
 
     @property
     def panel_columns(self) -> int:
@@ -78,6 +81,7 @@ def _factor(read: Scalar, *groups: Sequence[Var]) -> Factor | None:
 def blocked(kernel: Matmul) -> Separated | None:
     """The product, if it is to run in blocks. The rest keep their whole depth in one panel."""
     product = separate(kernel)
-    if product and (len(product.depth) > 1 or product.is_scattered or typical(product.sizes[2]) > _LONGEST_PANEL):
+    if product is None or len(product.depth) > 1 or product.is_scattered:
         return product
-    return None
+    is_uneven = product.left.across.stride(product.rows[-1]) is None
+    return product if is_uneven or typical(product.sizes[2]) > _LONGEST_PANEL else None

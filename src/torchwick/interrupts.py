@@ -25,8 +25,12 @@ class Held:
     def __init__(self) -> None:
         numbers = _SIGNALS if _is_main_thread() else ()
         self._handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
-        for number in self._handlers:
-            signal.signal(number, self._note)
+        try:
+            for number in self._handlers:
+                signal.signal(number, self._note)
+        except BaseException:  # from a handler that was not yet put off
+            self.release()
+            raise
 
     def _note(self, number: Any, frame: Any) -> None:
         _waiting.append((self._handlers[number], number, frame))

@@ -215,7 +215,9 @@ def transforms_set_aside() -> Iterator[None]:
 
 def is_collective(op: Any) -> bool:
     """For any callable."""
-    name = op._qualified_op_name if isinstance(op, OpOverloadPacket) else op.name() if isinstance(op, OpOverload) else ""
+    name = (
+        op._qualified_op_name if isinstance(op, OpOverloadPacket) else op.name() if isinstance(op, OpOverload) else ""
+    )
     return name.lstrip("_").startswith(("c10d", "dtensor", "symm_mem"))
 
 

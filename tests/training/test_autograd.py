@@ -170,6 +170,29 @@ def test_hooks_on_intermediates(inside, hooks, retains):
     compare(scenario)
 
 
+@follows_eager(fullgraph=False)
+def test_a_hook_that_is_removed(wrap):
+    @wrap
+    def run(x):
+        hidden = x.sin()
+        handle, loss = hidden.register_hook(lambda gradient: gradient * 2), hidden.exp().sum()
+        (slope,) = grad(loss, hidden, retain_graph=True)
+        handle.remove()
+        loss.backward()
+        return slope
+
+    x = leaf(3)
+    return run(x), x.grad
+
+
+@follows_eager(native=False)
+def test_saved_tensors_that_come_back_in_another_layout(wrap):
+    x = leaf(3, 4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.t().contiguous(), torch.t):
+        result = wrap(lambda x: x.sin() * x)(x)
+    return grad(result.sum(), x)
+
+
 @follows_eager()
 def test_hooks_on_parameters_with_a_backward_inside(wrap):
     weight, seen = leaf(3), []
@@ -234,6 +257,14 @@ def test_gradient_of_one_output_by_another(wrap):
     x = leaf(3)
     hidden, loss = run(x)
     return grad(loss, (hidden, x))
+
+
+@follows_eager()
+def test_equal_gradients_do_not_share_memory(wrap):
+    leaves, seed = [leaf(4), leaf(4), leaf(2, 2)], torch.ones(4)
+    wrap(lambda a, b, c: a + b + c.view(4))(*leaves).backward(seed)
+    leaves[0].grad.mul_(2)
+    return [each.grad for each in leaves], seed
 
 
 @follows_eager()
@@ -356,6 +387,13 @@ def test_double_backward(kind, inside, backend):
     compare(scenario, backend=backend, native=False)
 
 
+def test_gradcheck():
+    run = torchwick.compile(lambda x, y: (x @ y).tanh() * x, fullgraph=True)
+    args = [torch.randn(2, 2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(run, args, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, args, check_batched_grad=True)
+
+
 @on_both_backends()
 def test_a_gradient_penalty_in_one_graph(wrap):
     net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Tanh())
@@ -463,6 +501,16 @@ def test_sparse_embeddings(inside):
         return net.table.weight.grad.is_sparse, net.table.weight.grad.to_dense(), net.head.weight.grad
 
     compare(scenario, native=False, fullgraph=not inside)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_lstm(inside):
+    def scenario(wrap):
+        net, x = nn.LSTM(3, 3), torch.randn(4, 2, 3)
+        wrap(lambda: net(x)[0].sum().backward())() if inside else wrap(net)(x)[0].sum().backward()
+        return gradients(net)
+
+    compare(scenario, native=False)
 
 
 # Control flow and sizes

@@ -113,4 +113,6 @@ def test_trainer(tmp_path):
 
     torch.testing.assert_close(train(compiled, tmp_path / "compiled"), train(eager, tmp_path / "eager"))
     stats = torchwick.stats(compiled)
-    assert 0 < stats.compiles <= 3 and not stats.eager_calls and not stats.fallbacks  # its first call changes its config
+    assert (
+        0 < stats.compiles <= 3 and not stats.eager_calls and not stats.fallbacks
+    )  # its first call changes its config

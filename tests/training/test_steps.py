@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 
+import numpy
 import pytest
 import torch
 from oracle import assert_compiled, assert_same, cases
@@ -17,7 +18,7 @@ import torchwick
 
 
 def network():
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3, bias=False))
+    return nn.Linear(4, 3)
 
 
 def batch():
@@ -116,7 +117,7 @@ def warm_then_cosine(step):
 )
 def test_schedulers(schedule, inside):
     def scenario(wrap):
-        net = network()
+        net = nn.Linear(4, 3, bias=False)
         optimizer = optim.AdamW(net.parameters(), 0.01)
         scheduler = schedule(optimizer)
         step, rates = wrap(stepper(net, optimizer, scheduler if inside else None)), []
@@ -143,6 +144,46 @@ def test_a_rate_that_the_step_works_out(wrap):
         return plain(x, labels)
 
     return [step(count, *batch()) for count in range(1, 9)], state(net, optimizer)
+
+
+@follows_eager(most_compiles=1)
+def test_a_rate_from_numpy(wrap):
+    net = network()
+    optimizer = optim.SGD(net.parameters(), 0.1)
+    step, scheduler = wrap(stepper(net, optimizer)), lr_scheduler.LambdaLR(optimizer, lambda n: numpy.cos(n / 9))
+    return [(step(*batch()), scheduler.step()) for _ in range(4)], state(net, optimizer)
+
+
+@follows_eager(most_compiles=1)
+def test_an_update_through_data(wrap):
+    net = network()
+
+    @wrap
+    def step(x, labels):
+        nn.functional.cross_entropy(net(x), labels).backward()
+        nn.utils.clip_grad_value_(net.parameters(), 0.1)
+        for parameter in net.parameters():
+            parameter.data -= 0.1 * parameter.grad
+        net.zero_grad()
+
+    return [step(*batch()) for _ in range(2)], dict(net.state_dict())
+
+
+@follows_eager(most_compiles=2)
+def test_a_closure(wrap):
+    net = network()
+    optimizer = optim.NAdam(net.parameters())
+
+    @wrap
+    def step(x, labels):
+        def closure():
+            optimizer.zero_grad()
+            (loss := nn.functional.cross_entropy(net(x), labels)).backward()
+            return loss.detach()
+
+        return optimizer.step(closure)
+
+    return [step(*batch()) for _ in range(3)], state(net, optimizer)
 
 
 @follows_eager(most_compiles=2)

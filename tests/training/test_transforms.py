@@ -52,7 +52,7 @@ def test_with_compile(use, place):
         run = wrap(lambda x: use(unchanged, x)) if place == "inside" else lambda x: use(wrap, x)
         return [run(torch.randn(rows, 3)) for rows in (4, 5)]
 
-    compare(scenario, native=False)
+    compare(scenario, native=place == "inside")
 
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
@@ -114,7 +114,19 @@ def test_a_tangent_that_is_zero_meets_infinity(wrap):
 
 @follows_eager(native=False)
 def test_randomness_under_vmap(wrap):
-    return wrap(func.vmap(lambda x: nn.functional.dropout(x) + torch.rand(3), randomness="different"))(leaf(4, 3))
+    def noisy(x):
+        return nn.functional.dropout(x) + torch.rand(3)
+
+    x = leaf(4, 3)
+    return wrap(func.vmap(noisy, randomness="different"))(x), func.vmap(wrap(noisy), randomness="different")(x)
+
+
+@follows_eager()
+def test_an_ensemble(wrap):
+    weights, _ = func.stack_module_state([nn.Linear(3, 2) for _ in range(3)])
+    code = nn.Linear(3, 2, device="meta")
+    results = wrap(func.vmap(lambda weights, x: func.functional_call(code, weights, x), (0, None)))(weights, leaf(4, 3))
+    return results, torch.autograd.grad(results.sum(), list(weights.values()))
 
 
 class Halved(torch.autograd.Function):

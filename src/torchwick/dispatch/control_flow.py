@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from torchwick import interrupts
-
 from torchwick.dispatch import dispatcher
 from torchwick.dispatch.agreement import Side, is_laid_out_as, require_agreement, restrided
 from torchwick.dispatch.differentiating import Pull, call_region

@@ -10,9 +10,9 @@ import torch
 from torchwick.dispatch import dispatcher, schema
 from torchwick.dispatch.dispatcher import Args
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.ir.graph import leaves
 from torchwick.dispatch.subgraphs import Staged, Subgraph, stage
 from torchwick.errors import Unsupported
+from torchwick.ir.graph import leaves
 from torchwick.ir.symint import type_of
 
 

@@ -69,6 +69,8 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
 def _memoised(compute: Callable[..., Any], call: Call, *options: Any) -> Any:
     """So that a model's repeated layers cost one look-up per op."""
     key = (compute, call.op, freeze(call[1:]), torch.get_default_dtype(), *options)
+    if call.op is aten.mkldnn_rnn_layer.default:  # it has one more result then
+        key += (torch.is_grad_enabled(),)
     found = _memo.get(key, _memo)
     if found is _memo:
         found = compute(call, *options)

@@ -12,7 +12,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend import tensors
 from torchwick.frontend.generators import Generator
-from torchwick.frontend.values import FIELD_TYPES, MISSING, NATIVE_METHOD_TYPES, Raised, Super, name_of
+from torchwick.frontend.values import FIELD_TYPES, MISSING, NATIVE_METHOD_TYPES, Made, Raised, Super, name_of
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -39,6 +39,8 @@ def absent(vm: Interpreter, owner: Any, name: str) -> NoReturn:
 
 def find_attribute(vm: Interpreter, owner: Any, name: str, raises: bool = False) -> Any:
     """The attribute, or MISSING. With `raises`, an AttributeError from the program's own code comes through."""
+    if type(owner) is Made and name != "__class__":
+        raise Unsupported(f"the program uses the result of `{name_of(owner.function)}`, which runs after the graph")
     cls = vm.classes.type_of(owner)
     getter, failure = vm.classes.lookup(cls, "__getattribute__"), None
     try:
@@ -228,7 +230,7 @@ def _write_through(vm: Interpreter, descriptor: Any, owner: Any, name: str, valu
         if value is MISSING:
             _present(vm, owner, name, vm.heap.read_field(owner, descriptor))
         vm.heap.write_field(owner, descriptor, value)
-    elif type(descriptor) in FIELD_TYPES and type(owner) is FakeTensor and name in ("grad", "requires_grad"):
+    elif type(descriptor) in FIELD_TYPES and type(owner) is FakeTensor and name in ("grad", "requires_grad", "data"):
         tensors.write_attribute(vm, owner, name, None if value is MISSING else value)
     elif getattr(method, "__objclass__", None) is property:
         function = vm.heap.read_field(descriptor, vars(property)["fdel" if value is MISSING else "fset"])

@@ -108,6 +108,14 @@ def sort(items: list[Any], *, key: Callable[[Any], Any] | None = None, reverse: 
     list.__setitem__(items, slice(None), sorted(items, key=key, reverse=reverse))
 
 
+def place_after(items: Any, wanted: Any) -> int:
+    low, high = 0, len(items)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if wanted < items[middle] else (middle + 1, high)
+    return low
+
+
 def missing_default(mapping: Any, key: Any) -> Any:
     if mapping.default_factory is None:
         raise KeyError(key)

@@ -16,7 +16,17 @@ from torchwick.frontend import bodies, protocols
 from torchwick.frontend.attributes import special_method
 from torchwick.frontend.plain import as_key, by_value, is_plain
 from torchwick.frontend.shadows import CONTAINERS, MAPPINGS, container_kind
-from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, from_parts, name_of, natively, parts_of, is_atom, same_atom
+from torchwick.frontend.values import (
+    ATOM_TYPES,
+    MISSING,
+    Raised,
+    from_parts,
+    is_atom,
+    name_of,
+    natively,
+    parts_of,
+    same_atom,
+)
 from torchwick.ir.symbolic import apply, example_of
 from torchwick.ir.symint import HashableSize, from_torch
 

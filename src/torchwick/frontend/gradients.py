@@ -228,7 +228,9 @@ def _exact_about_use(roots: Sequence[FakeTensor], nodes: dict[Any, list[Edge]]) 
     Zeros will do on an edge whose leaves all get a gradient by another way too.
     """
     regions = list(filter(is_region, nodes))
-    certain = reachable((root.grad_fn for root in roots if root.grad_fn), lambda edge: is_region(edge[0])) if regions else {}
+    certain = (
+        reachable((root.grad_fn for root in roots if root.grad_fn), lambda edge: is_region(edge[0])) if regions else {}
+    )
     if any(map(is_region, certain)):
         certain = {}
     for region in regions:

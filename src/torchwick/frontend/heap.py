@@ -62,6 +62,7 @@ class Heap:
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
         self._last_writes: dict[tuple[int, Any], Effect] = {}
+        self._overwrites: dict[int, tuple[Any, Any, Any]] = {}  # by the id of the effect: where, from what, to what
         self._replaced: set[int] = set()
         self._unaliased_types: set[type] = set()
 
@@ -112,9 +113,10 @@ class Heap:
         return any([self._history.number_varies(f"{label}[{place}]", part, False) for place, part in parts])  # noqa: C419
 
     def _adopt_number(self, value: Any, source: Source) -> Any:
-        symbol = self._tracing.add_symbol(value)
+        is_builtin = type(value) in (int, float)
+        symbol = self._tracing.add_symbol(value if is_builtin else float(value))
         self.guards.exact_type(source, type(value))
-        self.guards.bind(symbol, source.code)
+        self.guards.bind(symbol, source.code if is_builtin else f"float({source.code})")
         self.guards.require(f"abs({symbol}) < {LARGEST_INT}" if type(value) is int else f"0 < abs({symbol}) < inf")
         return for_torch(symbol)
 
@@ -247,13 +249,27 @@ class Heap:
         older = self._older[id(owner)]
         self._fields[id(older), id(field)] = value
         self.log(older, field.__set__, owner, value)
-        self.overwrites(owner, field)
+        self._supersede((id(owner), field))
 
-    def overwrites(self, owner: Any, slot: Any) -> None:
-        """The latest effect only changes the value in a slot, and so makes the last one that did so needless."""
-        if earlier := self._last_writes.get((id(owner), slot)):
+    def note_overwrite(self, mapping: Any, key: Any, old: Any, new: Any) -> None:
+        """The latest effect only changes the value of an entry. What is swapped in for a while so need not escape."""
+        self._overwrites[id(self.effects[-1])] = (id(mapping), key), old, new
+        self._supersede((id(mapping), key))
+
+    def _supersede(self, slot: tuple[int, Any]) -> None:
+        if earlier := self._last_writes.get(slot):
             self._replaced.add(id(earlier))
-        self._last_writes[id(owner), slot] = self.effects[-1]
+        self._last_writes[slot] = self.effects[-1]
+
+    def is_as_it_was(self, start: int) -> bool:
+        """Whether the effects from this one on come to nothing, since they only set entries and then set them back."""
+        first, last = dict[Any, Any](), dict[Any, Any]()
+        for effect in self.effects[start:]:
+            if id(effect) not in self._overwrites:
+                return False
+            slot, old, last[slot] = self._overwrites[id(effect)]
+            first.setdefault(slot, old)
+        return all(first[slot] is last[slot] for slot in first)
 
     def lasting_effects(self) -> list[Effect]:
         return [effect for effect in self.effects if id(effect) not in self._replaced]

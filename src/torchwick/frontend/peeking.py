@@ -63,7 +63,12 @@ class Peeking:
         ]
         state = RandomState.used_by(arguments)
         try:
-            with torch_private.modes_set_aside(), torch_private.above_autograd(), torch_private.autocast_disabled(), torch.no_grad():
+            with (
+                torch_private.modes_set_aside(),
+                torch_private.above_autograd(),
+                torch_private.autocast_disabled(),
+                torch.no_grad(),
+            ):
                 reals = _safe_to_write([older.value for older in self._heap.inputs], written)
                 found = dict(zip(graph.outputs, replay_subgraph(graph)(*reals, *map(example_of, graph.outer_symbols))))
                 args, kwargs = map_leaves(Symbolic, example_of, map_leaves(Value, found.__getitem__, operands))

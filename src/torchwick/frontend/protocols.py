@@ -123,8 +123,14 @@ def get_item(vm: Interpreter, owner: Any, key: Any) -> Any:
     if type(key) is int and (type(owner) is tuple or type(owner) in ATOM_TYPES):
         return natively(operator.getitem, owner, key)
     if isinstance(owner, type) and special_method(vm, owner, "__getitem__") is MISSING:
+        if type(key) is tuple and not vm.heap.older(key):  # as in `tuple[Tensor, ...]`
+            return vm.heap.query(_subscripted, owner, *key)
         return vm.heap.query(operator.getitem, owner, key)
     return invoke(vm, owner, "__getitem__", key)
+
+
+def _subscripted(owner: Any, *parts: Any) -> Any:
+    return owner[parts]
 
 
 def contains(vm: Interpreter, container: Any, item: Any) -> bool:

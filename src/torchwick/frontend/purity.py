@@ -28,6 +28,10 @@ def in_subgraph(vm: Interpreter, roots: list[Any]) -> Iterator[set[int]]:
         if vm.dispatcher.route.tracing is vm.tracing:  # the operator was decided, and runs the function in line
             yield set()
             return
+        if torch_private.transforms_active():
+            raise Unsupported(
+                "a branch or a loop on a tensor is inside a transform of `torch.func`", "Use torch.where."
+            )
         before, shared = list(_new_objects(vm, roots)), _shared_state(vm)
         try:
             yield {id(value) for value, _, _ in before}

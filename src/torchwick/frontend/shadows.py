@@ -122,17 +122,17 @@ class Shadows:
         """MISSING deletes an entry, which must exist. `effect` replays the write, where the mapping's method cannot."""
         method, args = ("__delitem__", (key,)) if value is MISSING else ("__setitem__", (key, value))
         if is_constant_key(key) and (found := self._uncopied(mapping)):
-            was_there = found[1].entries.get(key, MISSING) is not MISSING
+            old = found[1].entries.get(key, MISSING)
             found[1].entries[key] = value
             found[1].pending.append((method, args))
         else:
             contents = self.contents(mapping)
-            was_there = type(key) is str and container_kind(contents).__contains__(contents, key)
+            old = container_kind(contents).get(contents, key, MISSING) if type(key) is str else MISSING
             getattr(container_kind(contents), method)(contents, *args)
         if effect is None:
             self.log_write(mapping, getattr(container_kind(mapping), method), *args)
-            if was_there and value is not MISSING and self._heap.older(mapping):
-                self._heap.overwrites(mapping, key)  # what was only swapped in for a while need not outlive the call
+            if old is not MISSING and value is not MISSING and self._heap.older(mapping):
+                self._heap.note_overwrite(mapping, key, old, value)
         else:
             self._heap.effects.append(effect)
 

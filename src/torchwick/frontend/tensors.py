@@ -185,6 +185,13 @@ def read_attribute(vm: Interpreter, tensor: FakeTensor, field: Any) -> Any:
 def write_attribute(vm: Interpreter, tensor: FakeTensor, name: str, value: Any) -> None:
     if name == "grad":
         vm.gradients.set_grad(tensor, value)
+    elif name == "data":  # `weight.data -= step` ends by assigning what is there already
+        if (
+            type(value) is not FakeTensor
+            or value.memory is not tensor.memory
+            or value.tensor_type != tensor.tensor_type
+        ):
+            raise Unsupported("the program gives a tensor other memory through `.data`", "Use `.copy_()`.")
     elif type(value) is bool and vm.gradients.read(tensor, "is_leaf"):
         vm.gradients.require(tensor, value)
     else:

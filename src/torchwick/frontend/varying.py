@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+import numpy
 import torch
 
 from torchwick.ir.types import TensorType, dense_strides
@@ -38,10 +39,11 @@ class History:
 
     def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
         """A float of zero or NaN never does, since equality cannot guard it."""
+        if type(value) in (float, numpy.float64) and self.dynamic is not False and _LEARNING_RATE.search(label):
+            return bool(0 < abs(value) < math.inf)
         if type(value) not in (int, float) or not label or label.endswith("()"):
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
-        varies |= self.dynamic is not False and type(value) is float and bool(_LEARNING_RATE.search(label))
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
 
     def tensor_type(self, label: str, tensor: torch.Tensor, symbol: Any) -> TensorType | None:

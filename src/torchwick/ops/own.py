@@ -91,6 +91,13 @@ def custom_function(cls: Any, result: Any, *args: Any) -> Any:
     return cls.apply(*args) if result is None or needs_autograd(args) else result
 
 
+@OwnOp
+def recurrent_layer_for_training(*args: Any) -> Any:
+    """The kernel makes the workspace that its backward needs only while gradients are on."""
+    with torch.enable_grad(), torch_private.below_autograd():
+        return aten.mkldnn_rnn_layer.default(*args)
+
+
 def needs_autograd(arguments: Any) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in leaves(torch.Tensor, arguments))
 

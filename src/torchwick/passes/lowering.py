@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -72,6 +73,13 @@ def _cannot_be_inferred(node: Node) -> bool:
     return is_symbolic or schema.behaviour(node.op).reads_values
 
 
+def _in_any_grad_mode(node: Node) -> Node:
+    if node.op is aten.mkldnn_rnn_layer.default and node.grad_enabled:
+        node = copy.copy(node)
+        node.op = own.recurrent_layer_for_training
+    return node
+
+
 def _retrace(graph: Graph) -> Graph:
     recalling = _Recalling(graph)
     tracing = Tracing(recalling, lambda: recalling.node.location if recalling.node else None)
@@ -80,7 +88,7 @@ def _retrace(graph: Graph) -> Graph:
     top = MasksAsBits(functionalizing)
     fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
-    for node in graph.nodes:
+    for node in map(_in_any_grad_mode, graph.nodes):
         recalling.node, tracing.section, arguments = node, node.section, (node.args, node.kwargs)
         if node.op is own.assume:
             tracing.record(node.op, node.args, None)

@@ -60,7 +60,7 @@ def eager_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
 
 def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
     replay = functools.cache(lambda: eager_backend(graph, None, tally))
-    if any(value.type.device != CPU for value in graph.inputs):
+    if _uses_another_device(graph):
         return replay()
     run = _or_else(replay, lambda: _compile(graph, tape, tally))
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
@@ -68,6 +68,12 @@ def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
         return run
     spans, count, targets = _spans_of_inputs(graph), len(graph.inputs), frozenset(written)
     return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), targets) else replay())(*args)
+
+
+def _uses_another_device(graph: Graph) -> bool:
+    """A module on the meta device that only lends its code to `functional_call` does not count."""
+    elsewhere = {value for value in graph.inputs if value.type.device != CPU}
+    return bool(elsewhere) and any(not elsewhere.isdisjoint(node.inputs) for node in graph.nodes)
 
 
 def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner]) -> Runner:

@@ -121,7 +121,11 @@ class Compiler:
             if not torch_private.is_only_transformed():
                 return self._give_up(Unsupported("a PyTorch mode or tracer is active", "Call it outside."), start)
             if not self.settings.is_transformed:
-                return self._under_transforms()(*start.args, **start.kwargs) if type(start) is Call else start.run_plainly()
+                return (
+                    self._under_transforms()(*start.args, **start.kwargs)
+                    if type(start) is Call
+                    else start.run_plainly()
+                )
         variants = site.variants
         # `checkpoint` repeats a call, and needs the same tensors saved. Only the oldest variant that fits stays so.
         for variant in variants[::-1] if len(variants) > 1 and torch_private.has_saving_hooks() else variants:
@@ -200,7 +204,11 @@ class Compiler:
         speculations = sum(variant.speculates for variant in site.variants)
         may_peek = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
         plan = Plan(site.history, may_peek=may_peek, is_transformed=self.settings.is_transformed)
-        with pyruntime.suited_to_compiling(), torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
+        with (
+            pyruntime.suited_to_compiling(),
+            torch_private.saving_hooks_set_aside(),
+            torch_private.transforms_set_aside(),
+        ):
             outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
             if isinstance(outcome, Raises):
                 return outcome
@@ -221,7 +229,9 @@ class Compiler:
         run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
-        return _Variant(outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains)
+        return _Variant(
+            outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains
+        )
 
     def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)

@@ -135,6 +135,7 @@ class CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, state: Any, *sources: torch.Tensor) -> Any:
         ctx.segment, ctx.call, saved, results = state
         ctx.save_for_backward(*saved)
+        ctx.layouts = _layouts_of(saved) if torch_private.has_saving_hooks() else None
         ctx.set_materialize_grads(False)
         return tuple(result.detach() for result in results)  # autograd forbids writes to a view that is made here
 
@@ -147,7 +148,13 @@ class CompiledFunction(torch.autograd.Function):
         if saved and not torch_private.backward_keeps_graph():
             ctx.call = None
         found = None
-        if not torch.is_grad_enabled() and not torch_private.is_intercepted() and all(map(_is_plain, grads)):
+        is_as_saved = ctx.layouts is None or ctx.layouts == _layouts_of(saved)  # a hook may give back anything
+        if (
+            is_as_saved
+            and not torch.is_grad_enabled()
+            and not torch_private.is_intercepted()
+            and all(map(_is_plain, grads))
+        ):
             try:
                 found = segment.natively(saved, grads, call.symbols)
             except (RuntimeError, GuardFailed):
@@ -156,6 +163,10 @@ class CompiledFunction(torch.autograd.Function):
             given = {number: grad for number, grad in zip(segment.link.numbers, grads) if grad is not None}
             found = call.segments[segment.number].pull(given, create_graph=torch.is_grad_enabled())
         return None, *([found[exit] for exit in segment.exits] or [None])
+
+
+def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, torch_private.dispatch_keys(tensor)) for tensor in tensors]
 
 
 def _is_plain(grad: torch.Tensor | None) -> bool:

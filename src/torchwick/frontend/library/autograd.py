@@ -128,7 +128,7 @@ def checkpoint(
     effects, start = len(vm.heap.effects), len(tracing.graph.nodes)
     with tracing.in_section(tracing.section or next(_checkpoints)):
         result = vm.call(function, *args, **kwargs)
-    if torch.is_grad_enabled() and (len(vm.heap.effects) != effects or _writes_to_inputs(tracing.graph, start)):
+    if torch.is_grad_enabled() and (not vm.heap.is_as_it_was(effects) or _writes_to_inputs(tracing.graph, start)):
         raise Unsupported("a checkpointed function has side effects, which eager repeats in the backward pass")
     return result
 

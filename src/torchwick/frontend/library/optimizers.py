@@ -10,8 +10,8 @@ from torch.autograd.profiler import record_function
 from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.frontend import attributes, protocols, tensors
-from torchwick.frontend.values import MISSING
 from torchwick.frontend.library.registry import handles, handles_each
+from torchwick.frontend.values import MISSING
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -43,7 +43,9 @@ def group_tensors(vm: Interpreter, lists: Any, with_indices: Any) -> Any:
 
 
 @handles_each(torch_private.FUSED_ADAM, torch_private.FUSED_ADAMW, torch_private.FUSED_SGD)
-def fused_step(kernel: Any, vm: Interpreter, *lists: Any, grad_scale: Any = None, found_inf: Any = None, **options: Any) -> Any:
+def fused_step(
+    kernel: Any, vm: Interpreter, *lists: Any, grad_scale: Any = None, found_inf: Any = None, **options: Any
+) -> Any:
     """These kernels take their rate as a plain float. Spelled out, it may vary, and the compiler fuses them anyway."""
     is_wide = all(weight.dtype in (torch.float32, torch.float64) for weight in protocols.all_items(vm, lists[0]))
     if grad_scale is not None or found_inf is not None or not is_wide:
@@ -58,7 +60,17 @@ def fused_step(kernel: Any, vm: Interpreter, *lists: Any, grad_scale: Any = None
 
 @torch.no_grad()
 def _sgd(
-    weights: Tensors, grads: Tensors, velocities: Tensors, *, lr: float, weight_decay: float, momentum: float, dampening: float, nesterov: bool, maximize: bool, is_first_step: bool
+    weights: Tensors,
+    grads: Tensors,
+    velocities: Tensors,
+    *,
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
 ) -> None:
     for place, weight in enumerate(weights):
         grad = -grads[place] if maximize else grads[place]
@@ -73,7 +85,21 @@ def _sgd(
 
 @torch.no_grad()
 def _adam(
-    weights: Tensors, grads: Tensors, means: Tensors, squares: Tensors, peaks: Tensors, steps: Tensors, *, lr: float, beta1: float, beta2: float, weight_decay: float, eps: float, amsgrad: bool, maximize: bool, decoupled: bool
+    weights: Tensors,
+    grads: Tensors,
+    means: Tensors,
+    squares: Tensors,
+    peaks: Tensors,
+    steps: Tensors,
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    decoupled: bool,
 ) -> None:
     for place, weight in enumerate(weights):
         grad, step = -grads[place] if maximize else grads[place], steps[place].double()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextvars
 import functools
@@ -185,6 +186,12 @@ def fold_numbers(function: Any, vm: Interpreter, iterable: Any, *start: Any, **n
     if all(type(value) in ATOM_TYPES for value in (*values, *start, *named_start.values())):
         return natively(function, values, *start, **named_start)
     return vm.call(loop, values, *start, **named_start)
+
+
+@handles(bisect.bisect_right)
+def bisect_right(vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+    """Schedulers find their phase with it."""
+    return vm.call_body(bodies.place_after, *args) if len(args) == 2 and not kwargs else MISSING
 
 
 @handles(sorted)

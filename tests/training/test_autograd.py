@@ -190,7 +190,7 @@ def test_saved_tensors_that_come_back_in_another_layout(wrap):
     x = leaf(3, 4)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.t().contiguous(), torch.t):
         result = wrap(lambda x: x.sin() * x)(x)
-    return grad(result.sum(), x)
+    return grad(result.sum(), x)[0].contiguous()
 
 
 @follows_eager()

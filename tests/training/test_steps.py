@@ -169,7 +169,7 @@ def test_an_update_through_data(wrap):
     return [step(*batch()) for _ in range(2)], dict(net.state_dict())
 
 
-@follows_eager(most_compiles=2)
+@follows_eager(most_compiles=2, native=False)
 def test_a_closure(wrap):
     net = network()
     optimizer = optim.NAdam(net.parameters())

@@ -21,10 +21,10 @@ from torchwick.frontend.values import (
     MISSING,
     Raised,
     from_parts,
+    is_atom,
     name_of,
     natively,
     parts_of,
-    is_atom,
     same_atom,
 )
 from torchwick.ir.symbolic import apply, example_of

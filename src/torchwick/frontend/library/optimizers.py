@@ -10,8 +10,8 @@ from torch.autograd.profiler import record_function
 from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.frontend import attributes, protocols, tensors
-from torchwick.frontend.values import MISSING
 from torchwick.frontend.library.registry import handles, handles_each
+from torchwick.frontend.values import MISSING
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter

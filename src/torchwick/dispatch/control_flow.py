@@ -115,11 +115,11 @@ def _capture_cond(active: Any, pred: Any, true_fn: Function, false_fn: Function,
     for part, side in zip(parts.values(), sides):
         with part.recording():
             part.results = restrided(side.tensors, types)
-    staged, args = stage("torchwick.cond", parts, [pred], _invoke_cond, types)
+    staged, args = stage("torchwick.cond", parts, [pred], invoke_cond, types)
     return sides[0].rebuilt(call_region(staged, args, _cond_backward))
 
 
-def _invoke_cond(branches: Sequence[Runner], args: Args) -> Any:
+def invoke_cond(branches: Sequence[Runner], args: Args) -> Any:
     return cond(args[0], branches[0], branches[1], args[1:])
 
 
@@ -169,13 +169,13 @@ def _capture_while(active: Any, cond_fn: Function, body_fn: Function, carried: t
         require_agreement("the body of this `while_loop` changes what it carries", start, end)
         body.results = restrided(end.tensors, start.types)
     count, parts = len(start.tensors), {"while": test, "do": body}
-    invoke = functools.partial(_invoke_while, count)
+    invoke = functools.partial(invoke_while, count)
     return start.rebuilt(
         call_region(*stage("torchwick.while_loop", parts, start.tensors, invoke, start.types, range(count)))
     )
 
 
-def _invoke_while(count: int, parts: Sequence[Runner], args: Args) -> Any:
+def invoke_while(count: int, parts: Sequence[Runner], args: Args) -> Any:
     (test, body), rest = parts, args[count:]
     return while_loop(lambda *carried: test(*carried, *rest)[0], lambda *carried: body(*carried, *rest), args[:count])
 
@@ -210,12 +210,12 @@ def _capture_scan(active: Any, fn: Function, init: Any, xs: Any) -> Any:
         body.results = [*restrided(end.tensors, start.types), *step.tensors]
     length = type_of(sequences.tensors[0]).shape[0]
     types = [*start.types, *(type._replace(shape=(length, *type.shape)).contiguous() for type in step.types)]
-    invoke = functools.partial(_invoke_scan, count, len(body.parameters))
+    invoke = functools.partial(invoke_scan, count, len(body.parameters))
     results = call_region(*stage("torchwick.scan", {"step": body}, [*start.tensors, *sequences.tensors], invoke, types))
     return start.rebuilt(results[:count]), step.rebuilt(results[count:])
 
 
-def _invoke_scan(count: int, parameters: int, parts: Sequence[Runner], args: Args) -> Any:
+def invoke_scan(count: int, parameters: int, parts: Sequence[Runner], args: Args) -> Any:
     def step(carry: Args, x: Args) -> Any:
         results = parts[0](*carry, *x, *args[parameters:])
         return results[:count], results[count:]

@@ -106,19 +106,25 @@ def stage(
     lifted = list({id(tensor): tensor for part in parts.values() for tensor in part.tracing.lifted}.values())
     graphs = {role: part.close(lifted) for role, part in parts.items()}
     symbols = sorted(set().union(*map(_symbols_in, graphs.values())), key=repr)
-    writes, returned = set[int](), set(passed_through)
     for graph in graphs.values():
         graph.outer_symbols = symbols
-        positions = dict(zip(graph.inputs, range(len(leading) + len(lifted))[-len(graph.inputs) :]))
+    about = behaviour_of(graphs, len(leading) + len(lifted), passed_through)
+    return Staged(name, graphs, invoke, types, about), (*leading, *lifted, *map(for_torch, symbols))
+
+
+def behaviour_of(graphs: dict[str, Graph], operands: int, passed_through: Sequence[int] = ()) -> schema.Behaviour:
+    """For an op with so many arguments before its symbols."""
+    writes, returned = set[int](), set(passed_through)
+    for graph in graphs.values():
+        positions = dict(zip(graph.inputs, range(operands)[-len(graph.inputs) :]))
         writes.update(positions[value] for value in aliasing.written_inputs(graph))
         reach = aliasing.possible_inputs(graph)
         returned.update(positions[root] for value in leaves(Value, graph.outputs) for root in reach[value])
-    about = schema.Behaviour(
+    return schema.Behaviour(
         writes=tuple((position, "") for position in sorted(writes)),
         is_random=any(schema.behaviour(node.op).is_random for graph in graphs.values() for node in graph.nodes),
         may_return=tuple(sorted(returned)),
     )
-    return Staged(name, graphs, invoke, types, about), (*leading, *lifted, *map(for_torch, symbols))
 
 
 def _symbols_in(graph: Graph) -> set[Symbolic]:

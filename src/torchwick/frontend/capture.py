@@ -39,6 +39,7 @@ class Captured:
     autocast: bool
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
+    vm: Interpreter
     broken_by: Unsupported | None = None
 
 
@@ -143,6 +144,7 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         vm.modes.autocast,
         speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
+        vm=vm,
     )
 
 

@@ -70,6 +70,9 @@ class Heap:
             older = self._register(value, self._constant_source(value), value)
         return older
 
+    def adopted(self) -> list[Any]:
+        return [older.value for older in dict.fromkeys(self._older.values())]
+
     def adopt(self, value: Any, source: Source) -> Any:
         """Guards what kind of thing `source` holds, and returns what the program should see."""
         guards = self.guards
@@ -134,7 +137,8 @@ class Heap:
         require_strided(tensor)
         varying = self._history.tensor_type(source.label, tensor, size_symbol)
         self.guards.type_of_tensor(source, tensor, varying)
-        fake = self._tracing.add_input(varying or TensorType.of(tensor), source.label, tensor.requires_grad)
+        takes_gradients = self._history.takes_gradients(tensor)
+        fake = self._tracing.add_input(varying or TensorType.of(tensor), source.label, takes_gradients)
         self.inputs.append(self._register(tensor, source, fake))
         return fake
 

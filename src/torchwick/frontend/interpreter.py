@@ -46,6 +46,7 @@ class Plan:
     history: History = field(default_factory=History)
     may_peek: bool = True  # values may be read from tensors, to serve as examples
     defers_text: bool = True  # a number that varies is not put into a string until the string is needed
+    is_exported: bool = False  # the graph will be captured again, so PyTorch must be able to differentiate its ops
     stop_at: int | None = None  # by the clock
     spell_from: int | None = None  # from then on, a break can interrupt any call that `spelling.py` knows
 
@@ -83,6 +84,7 @@ class Interpreter(Machine):
         self.exits: list[int] | None = None  # once something has gone wrong: where a capture could stop short of it
         self.spell_from: int | None = None  # and from when spelling out would let it stop nearer to the cause
         self.spells_out = False
+        self.has_custom_functions = False
         self.catches = False  # whether the program has `except` clauses of its own
         self._clock = self._steps = self._depth = 0
 

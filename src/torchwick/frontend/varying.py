@@ -40,6 +40,9 @@ class History:
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
 
+    def takes_gradients(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad
+
     def tensor_type(self, label: str, tensor: torch.Tensor, symbol: Any) -> TensorType | None:
         """None if nothing about it varies. `symbol(key, example, reader)` gives the same symbol for the same key.
 

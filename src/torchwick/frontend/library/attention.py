@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 )
 def attention(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0)
-    if type(dropout) in (int, float) and dropout == 0:
+    if (type(dropout) in (int, float) and dropout == 0) or vm.plan.is_exported:
         return MISSING
     vm.heap.query(torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed)
     stand_in = functools.update_wrapper(functools.partial(attend, function), function, ["__name__"], [])

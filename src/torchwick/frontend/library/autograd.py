@@ -152,6 +152,7 @@ def apply_function(vm: Interpreter, cls: Any, /, *args: Any, **kwargs: Any) -> A
     needs_gradients = own.needs_autograd([*given, *(arg for arg in kwargs.values() if type(arg) is FakeTensor)])
     if needs_gradients and kwargs:
         raise Unsupported(f"`{name_of(cls)}.apply` is given keywords, and gradients are needed")
+    vm.has_custom_functions |= torch.is_grad_enabled()
     needed = tuple(type(arg) is FakeTensor and arg.requires_grad for arg in args)
     context, parts, is_tuple = vm.call_body(_forward, cls, args, kwargs, needed)
     if needs_gradients:

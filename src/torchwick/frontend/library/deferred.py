@@ -53,7 +53,7 @@ def defer_warning(vm: Interpreter, message: Any, category: Any = None, stackleve
         frame = frame.caller or frame
     vm.heap.effects.append(
         Effect(
-            _warn,
+            emit_warning,
             (
                 message if type(message) is Later else by_value(vm, message),
                 category or UserWarning,
@@ -65,6 +65,6 @@ def defer_warning(vm: Interpreter, message: Any, category: Any = None, stackleve
     )
 
 
-def _warn(message: Any, category: type[Warning], file: str, line: int, namespace: dict[str, Any]) -> None:
+def emit_warning(message: Any, category: type[Warning], file: str, line: int, namespace: dict[str, Any]) -> None:
     registry = namespace.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, category, file, line, namespace.get("__name__"), registry)

@@ -10,9 +10,11 @@ from torchwick.errors import BranchMismatch, DataDependent, Error, GraphBreak, G
 from torchwick.frontend.markers import disable, graph_break
 from torchwick.runtime.api import compile, reset, stats
 from torchwick.runtime.decompositions import decompositions, register_decomposition
+from torchwick.runtime.exporting.api import export
 from torchwick.runtime.graph import Graph
 from torchwick.runtime.program import Program
 from torchwick.runtime.recording import make_graph, trace
+from torchwick.runtime.saving.api import load, save
 from torchwick.runtime.stance import set_stance
 
 __all__ = [
@@ -33,11 +35,14 @@ __all__ = [
     "cond",
     "decompositions",
     "disable",
+    "export",
     "graph_break",
     "is_compiling",
+    "load",
     "make_graph",
     "register_decomposition",
     "reset",
+    "save",
     "scan",
     "set_stance",
     "stats",

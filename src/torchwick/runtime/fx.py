@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import keyword
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,14 @@ from torchwick.ir.structure import flatten
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ops import own
 from torchwick.ops.table import aten
+from torchwick.runtime.patterns import Results, Signature
 
 if TYPE_CHECKING:
     from torchwick.runtime.graph import Nesting
 
 
 def to_fx(
-    graph: Graph, arguments: Nesting, results: Nesting, names: list[str], written: Sequence[int]
+    graph: Graph, arguments: Nesting | Signature, results: Nesting | Results, names: list[str], written: Sequence[int]
 ) -> fx.GraphModule:
     converter = _Converter(graph)
     args, kwargs = arguments.join(graph.inputs)
@@ -37,7 +39,7 @@ def to_fx(
     sources = [*graph.constants, *graph.inputs]
     for position, contents in zip(written, outputs[len(results.places) :]):
         converter.call(own.write_back, converter.operand(sources[position]), contents)
-    nested = MISSING if any(results.structure.objects) else results.join(outputs)
+    nested = MISSING if results.has_objects else results.join(outputs)
     if not _is_literal(nested):
         nested = converter.call(_named("rebuild_results", lambda *parts: results.join(parts)), *outputs)
     return converter.finish(nested)
@@ -97,7 +99,8 @@ class _Converter:
                     self._symbols[repr(number)] = fx.Proxy(self.call(reader, node, dim))
 
     def _attribute(self, name: str, member: Any) -> fx.Node:
-        name = f"{'_' if name[0].isdigit() else ''}{name.replace('.', '_')}_{len(self._graph.nodes)}"
+        name = re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)  # FX puts it into code, and it may come from a file
+        name = f"{name}_{len(self._graph.nodes)}"
         if isinstance(member, torch.Tensor) and not isinstance(member, torch.nn.Parameter):
             self._root.register_buffer(name, member)
         else:

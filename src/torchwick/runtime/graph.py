@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from torchwick.ir.structure import Structure, flatten, is_same_constant
 from torchwick.ir.symint import TORCH_NUMBERS, from_torch
 from torchwick.ops import own
 from torchwick.ops.table import aten
+from torchwick.runtime.patterns import Place, Results, Signature
 
 
 @dataclass
@@ -40,6 +41,10 @@ class Nesting:
         fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
         return Nesting(structure, fixed, places), [from_torch(leaves[place]) for place in places]
 
+    @property
+    def has_objects(self) -> bool:
+        return any(self.structure.objects)
+
     def join(self, varying: Sequence[Any]) -> Any:
         leaves = list(self.leaves)
         for place, value in zip(self.places, varying):
@@ -51,8 +56,12 @@ class Replay:
     """Takes a graph's constants and inputs, and runs it on PyTorch's kernels."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self._graph, self.run = graph, replay_traced(graph)
+        self._graph = graph
         self.edits_history = any(node.op in (aten.detach_.default, own.custom_function) for node in graph.all_nodes())
+
+    @functools.cached_property
+    def run(self) -> Runner:
+        return replay_traced(self._graph)
 
     @functools.cached_property
     def run_in_capture(self) -> Runner:
@@ -75,13 +84,22 @@ class Graph:
     """What `make_graph` returns. Call it like the function that it was made from."""
 
     def __init__(
-        self, graph: ir.Graph, arguments: Nesting, results: Nesting, names: list[str], written: Sequence[int] = ()
+        self,
+        graph: ir.Graph,
+        arguments: Nesting | Signature,
+        results: Nesting | Results,
+        names: list[str],
+        written: Sequence[int] = (),
+        replaced: Mapping[int, int] | None = None,
     ) -> None:
-        """`names` are the positional parameters. The last outputs go into the `written` constants and inputs."""
+        """`names` are the positional parameters. The last outputs go into the `written` constants and inputs.
+
+        `replaced` gives the output that takes the place of an input, in the list or object that held it.
+        """
         check_graph(graph)
         self._graph, self._arguments, self._results = graph, arguments, results
         self._names, self._written, self._replay = names, tuple(written), Replay(graph)
-        self._constants = tuple(graph.constants.values())
+        self._constants, self._replaced = tuple(graph.constants.values()), dict(replaced or {})
 
     @property
     def nodes(self) -> tuple[ir.Node, ...]:
@@ -101,6 +119,8 @@ class Graph:
         """The same ops as an FX module. It shares the constants, and does not check its arguments."""
         from torchwick.runtime.fx import to_fx
 
+        if self._replaced:
+            raise Error("FX cannot assign to an argument, as this graph does\n  Have the model return the new tensors.")
         return to_fx(self._graph, self._arguments, self._results, self._names, self._written)
 
     def __str__(self) -> str:
@@ -110,25 +130,35 @@ class Graph:
         return self
 
     def __reduce__(self) -> Any:
-        raise Error(
-            "a Graph or a Program cannot be pickled\n  Save its state_dict() and capture it again, or use .to_fx()."
-        )
+        from torchwick.runtime.saving.pickling import reduced
+
+        return reduced(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._replay, self._constants, args, kwargs)
 
     def _run(self, replay: Any, constants: Sequence[torch.Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-        sources = (*constants, *self._inputs_in(args, kwargs))
+        if isinstance(self._arguments, Signature):
+            return self._apply(replay, constants, *self._arguments.bind(args, kwargs))
+        return self._apply(replay, constants, self._inputs_in(self._arguments, args, kwargs), {})
+
+    def _apply(self, replay: Any, constants: Sequence[Any], inputs: Sequence[Any], places: dict[int, Place]) -> Any:
+        for position in self._replaced:
+            if position not in places or isinstance(places[position].owner, tuple):
+                name = self._graph.inputs[position].name
+                raise GuardFailed(f"the program assigns to `{name}`, which must be in a list, a dict or an object")
+        sources = (*constants, *inputs)
         outputs = replay(*sources)
+        for position, output in self._replaced.items():
+            places[position].set(outputs[output])
         for position, contents in zip(self._written, outputs[len(self._results.places) :]):
             own.write_back(sources[position], contents)
         return self._results.join(outputs)
 
-    def _inputs_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def _inputs_in(self, expected: Nesting, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         for name in self._names[len(args) :]:
             args += (kwargs.pop(name),) if name in kwargs else ()
         leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
-        expected = self._arguments
         if structure != expected.structure:
             wanted, given = expected.join(["tensor"] * len(expected.places)), structure.rebuilt(["..."] * len(leaves))
             raise GuardFailed(describe(f"the graph takes (args, kwargs) like {wanted}, and got {given}", None, REMEDY))

@@ -1,80 +1,180 @@
-"""The public `Program`: a graph as a module, which runs natively."""
+"""The public `Program`: graphs as a module, which runs natively."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchwick import torch_private
+from torchwick.dispatch.aliasing import written_inputs
+from torchwick.errors import Error, describe
+from torchwick.ops import own
+from torchwick.runtime import fitting
 from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler, Settings
 from torchwick.runtime.graph import Graph
+from torchwick.runtime.patterns import Signature
 
 # Whatever cannot be compiled is replayed, which is all that a program promises.
 _SETTINGS = Settings(native_backend, fullgraph=False, disabled=False, is_quiet=True)
 
+Path = tuple[str, ...]
 
-def _module_of(model: Any) -> torch.nn.Module:
+
+def module_of(model: Any) -> torch.nn.Module:
     owner = getattr(model, "__self__", model)
     return owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
 
 
 def state_of(model: Any) -> dict[str, torch.Tensor]:
     """The parameters and buffers of a module, or of the module that a method is bound to."""
-    module = _module_of(model)
+    module = module_of(model)
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-class Program(torch.nn.Module):
-    """What `trace` returns. It has the model's parameters and buffers under their names, and its `graph`."""
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Its parameters, buffers and children, to be changed without the checks on their names."""
+    return [vars(module)[table] for table in torch_private.MODULE_MEMBER_TABLES]
 
-    def __init__(self, model: Any, graph: Graph) -> None:
-        super().__init__()
-        _mirror(_module_of(model), self)
-        names = {id(tensor): tuple(name.split(".")) for name, tensor in state_of(model).items()}
-        # Through `vars`, since the model may have members of the same names.
-        vars(self).update(
-            _graph=graph,
-            _sources=[names.get(id(tensor), tensor) for tensor in graph.constants],
-            torchwick_compiler=Compiler(graph._replay, _SETTINGS),
-        )
 
-    _graph: Graph
-    _sources: list[Any]
-    torchwick_compiler: Compiler
+class Variant:
+    """One graph of a method, which serves the sizes that pass its guards."""
+
+    def __init__(self, graph: Graph, sources: Sequence[Path | torch.Tensor], frozen: Sequence[int] = ()) -> None:
+        """`sources` give the graph's constants. The `frozen` constants and inputs would get a wrong gradient."""
+        self.graph, self.sources, self.frozen = graph, list(sources), tuple(frozen)
+        self.torchwick_compiler = Compiler(graph._replay, _SETTINGS)
+        self.layouts = fitting.layouts_for(graph._graph)
+        inputs, constants = graph._graph.inputs, len(sources)
+        self._written = [inputs.index(value) for value in written_inputs(graph._graph)]
+        self._written += [position - constants for position in graph._written if position >= constants]
+
+    @staticmethod
+    def of(graph: Graph, state: Mapping[str, torch.Tensor], frozen: Sequence[int] = ()) -> Variant:
+        paths = {id(tensor): tuple(name.split(".")) for name, tensor in state.items()}
+        return Variant(graph, [paths.get(id(tensor), tensor) for tensor in graph.constants], frozen)
+
+    def __reduce__(self) -> Any:
+        return Variant, (self.graph, self.sources, self.frozen)
+
+    def constants_in(self, program: Program) -> list[torch.Tensor]:
+        return [_member(program, source) if isinstance(source, tuple) else source for source in self.sources]
+
+    def compiled(self, *tensors: torch.Tensor) -> Any:
+        for position in self.frozen:
+            if tensors[position].requires_grad and torch.is_grad_enabled():
+                name = [*self.graph._graph.constants, *self.graph._graph.inputs][position].name
+                cause = f"`{name}` needs a gradient, which the program's custom autograd functions were not asked for"
+                raise Error(describe(cause, None, "Call it under torch.no_grad(), or export it with that gradient on."))
+        return self.torchwick_compiler.call(tensors, {})
+
+    def run(self, program: Program, arguments: Any, layouts: Sequence[Any]) -> Any:
+        inputs = [fitting.laid_out(tensor, strides) for tensor, strides in zip(arguments.tensors, layouts)]
+        result = self.graph._apply(self.compiled, self.constants_in(program), inputs, arguments.places)
+        for position in self._written:
+            if inputs[position] is not arguments.tensors[position]:
+                own.write_back(arguments.tensors[position], inputs[position])
+        return result
+
+
+def _member(module: Any, path: Path) -> Any:
+    for name in path:
+        module = torch.nn.Module.__getattr__(module, name)
+    return module
+
+
+@dataclass
+class Method:
+    """The first variant is the most general. All have the same signature."""
+
+    variants: list[Variant]
+    limits: Sequence[fitting.Limit] = ()
+
+    def call(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first = self.variants[0]
+        if not isinstance(first.graph._arguments, Signature):
+            return first.graph._run(first.compiled, first.constants_in(program), args, kwargs)
+        arguments = first.graph._arguments.bind(args, kwargs)
+        fitting.require_in_range(first.graph._graph, self.limits, arguments.tensors)
+        shapes = [tensor.shape for tensor in arguments.tensors]
+        for variant in self.variants:
+            if (layouts := variant.layouts(*shapes)) is not None:
+                return variant.run(program, arguments, layouts)
+        raise fitting.why_not(first.graph._graph, arguments.tensors)
+
+
+class BoundMethod:
+    """A method of a program. It has a `graph` too."""
+
+    def __init__(self, program: Program, method: Method) -> None:
+        self._program, self._method = program, method
 
     @property
     def graph(self) -> Graph:
-        return self._graph
+        return self._method.variants[0].graph
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._method.call(self._program, args, kwargs)
+
+
+class Program(torch.nn.Module):
+    """What `trace`, `export` and `load` return: the model's parameters and buffers under their names, and graphs."""
+
+    _methods: dict[str, Method]
+
+    def __init__(self, model: Any, methods: dict[str, Method]) -> None:
+        super().__init__()
+        mirror(module_of(model), self)
+        vars(self)["_methods"] = methods  # the model may have a member of the same name
+
+    @property
+    def methods(self) -> dict[str, Callable[..., Any]]:
+        """By name. Each is also an attribute, and has a `graph`."""
+        return {name: BoundMethod(self, method) for name, method in self._methods.items()}
+
+    @property
+    def graph(self) -> Graph:
+        """That of `forward`, or else of the first method."""
+        return (self._methods.get("forward") or next(iter(self._methods.values()))).variants[0].graph
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        constants = [self._member(source) if type(source) is tuple else source for source in self._sources]
-        return self._graph._run(self._compiled, constants, args, kwargs)
+        if "forward" not in self._methods:
+            raise Error(f"the program has no `forward`\n  Call one of its methods: {', '.join(self._methods)}.")
+        return self._methods["forward"].call(self, args, kwargs)
 
-    def _member(self, path: tuple[str, ...]) -> Any:
-        member: Any = self
-        for name in path:
-            member = torch.nn.Module.__getattr__(member, name)
-        return member
+    @property
+    def torchwick_compiler(self) -> Compiler:
+        """For `stats`, which adds up its parts."""
+        whole = Compiler(self, _SETTINGS)
+        whole.parts = dict(enumerate(variant for method in self._methods.values() for variant in method.variants))
+        return whole
 
-    def _compiled(self, *tensors: torch.Tensor) -> Any:
-        return self.torchwick_compiler.call(tensors, {})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"torchwick_compiler": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, torchwick_compiler=Compiler(state["_graph"]._replay, _SETTINGS))
+    def __getattr__(self, name: str) -> Any:
+        methods = vars(self).get("_methods", {})
+        return BoundMethod(self, methods[name]) if name in methods else super().__getattr__(name)
 
 
-def _mirror(source: torch.nn.Module, copy: torch.nn.Module) -> torch.nn.Module:
+@functools.cache
+def _taken_names() -> frozenset[str]:
+    return frozenset([*dir(Program), *dir(torch.nn.Module())]) - {"forward"}
+
+
+def is_method_name(name: Any) -> bool:
+    return type(name) is str and name.isidentifier() and not name.startswith("_") and name not in _taken_names()
+
+
+def mirror(source: torch.nn.Module, copy: torch.nn.Module) -> torch.nn.Module:
     """Gives `copy` the same tree of members, and none of the code."""
     copy.training = source.training
-    parameters, buffers, children = torch_private.MODULE_MEMBER_TABLES
-    for table in (parameters, buffers):
-        vars(copy)[table].update(vars(source)[table])
+    (*tensors, children), (*tensor_copies, child_copies) = tables_of(source), tables_of(copy)
+    for table, table_copy in zip(tensors, tensor_copies):
+        table_copy.update(table)
     torch_private.transient_buffer_names(copy).update(torch_private.transient_buffer_names(source))
-    present = {name: child for name, child in vars(source)[children].items() if child is not None}
-    vars(copy)[children].update({name: _mirror(child, torch.nn.Module()) for name, child in present.items()})
+    for name, child in children.items():
+        if child is not None:
+            mirror(child, child_copies.setdefault(name, torch.nn.Module()))
     return copy

@@ -27,7 +27,7 @@ from torchwick.passes.outplacing import without_writes
 from torchwick.pysource import positional_names
 from torchwick.runtime.decompositions import by_overload
 from torchwick.runtime.graph import Graph, Nesting
-from torchwick.runtime.program import Program, state_of
+from torchwick.runtime.program import Method, Program, Variant, state_of
 
 _MODES = ("real", "fake", "symbolic")
 
@@ -93,7 +93,8 @@ def trace(model: Callable[..., Any], example_inputs: Any, *, force_outplace: boo
             graph, written = without_writes(graph) if force_outplace else (graph, [])
         except Unsupported as reason:
             warn(f"the trace keeps its in-place ops, because {reason.cause}", calling_location(), "")
-    return Program(model, Graph(graph, arguments, results, names, written))
+    variant = Variant.of(Graph(graph, arguments, results, names, written), state_of(model))
+    return Program(model, {"forward": Method([variant])})
 
 
 def _trace(model: Any, args: Any, kwargs: Any, force_outplace: bool) -> tuple[ir.Graph, Nesting, Nesting, list[str]]:

@@ -1,0 +1,28 @@
+"""Pickles a graph as the data that a file would hold. Its tensors and classes are left to pickle itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchwick.errors import Error
+from torchwick.runtime.graph import Graph
+from torchwick.runtime.saving.decoding import decoded_graph
+from torchwick.runtime.saving.encoding import encoded_graph
+from torchwick.runtime.saving.reading import Malformed
+
+
+def reduced(graph: Graph) -> Any:
+    try:
+        record = encoded_graph(graph._graph)
+    except Malformed as problem:
+        raise Error(f"the graph cannot be pickled: {problem}\n  Save its state_dict(), and capture it again.") from None
+    names = [value.name for value in (*graph._graph.inputs, *graph._graph.constants)]
+    rest = graph._arguments, graph._results, graph._names, graph._written, graph._replaced
+    return _restored, (record, graph.constants, names, rest)
+
+
+def _restored(record: Any, constants: Any, names: list[str], rest: Any) -> Graph:
+    graph = decoded_graph(record, constants)
+    for value, name in zip((*graph.inputs, *graph.constants), names):
+        value.name = name
+    return Graph(graph, *rest)

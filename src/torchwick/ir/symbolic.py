@@ -39,14 +39,19 @@ class Scope:
         self._assumed: set[str] = set()
         self.facts: list[Symbolic] = []  # the conditions assumed, in order
         self.results: dict[tuple[Any, ...], Any] = {}  # of operations on integers, which repeat a great deal
+        # While this is a set, new sizes join it and may be 0 or 1 too, and nothing is assumed about its members.
+        self.unchecked: set[Symbolic] | None = None
 
     def symbol(self, example: Any, low: float = -math.inf) -> Any:
-        symbol = Symbolic(self, f"s{next(self._numbers)}", example, (), (low, math.inf))
+        is_unchecked = self.unchecked is not None and low >= 0
+        symbol = Symbolic(self, f"s{next(self._numbers)}", example, (), (0 if is_unchecked else low, math.inf))
         symbol.symbols = frozenset([symbol])
+        if self.unchecked is not None and is_unchecked:
+            self.unchecked.add(symbol)
         return symbol
 
     def assume(self, condition: Symbolic) -> None:
-        if condition.text not in self._assumed:
+        if condition.text not in self._assumed and not (self.unchecked and self.unchecked & condition.symbols):
             self._assumed.add(condition.text)
             self.facts.append(condition)
             self.on_guard(condition)

@@ -41,13 +41,10 @@ def scanned(x):
     return torchwick.scan(lambda total, row: (total + row.tanh(), total * row), x.new_zeros(x.shape[1]), x)
 
 
-def tests_sizes(x):
+def asks_sizes(x):
     if x.shape[0] == 1:
         return x + 1
     return x * 2 if x.shape[0] > 6 else x.squeeze() * 3
-
-
-tests_sizes.__test__ = False
 
 
 def inner_no_grad(x):
@@ -76,7 +73,7 @@ FUNCTIONS = {
     "if": plain_if,
     "while": plain_while,
     "scan": scanned,
-    "sizes": tests_sizes,
+    "sizes": asks_sizes,
     "no_grad": inner_no_grad,
     "custom function": lambda x: Rounded.apply(x * 3) * x,
     "random": lambda x: nn.functional.dropout(x, 0.5) + torch.randn_like(x),
@@ -102,6 +99,8 @@ def test_values_and_gradients_at_other_sizes(function, reloaded):
     assert loaded.graph.ops() == program.graph.ops()
     for run, x in [(program, torch.rand(9, 4)), (loaded, -torch.rand(9, 4)), (loaded, torch.rand(1, 4))]:
         assert_same(observed(run, x), observed(function, x))
+    with torch.no_grad():
+        loaded(x)
     assert not torchwick.stats(loaded).eager_calls and torchwick.stats(loaded).kernels
 
 
@@ -116,7 +115,8 @@ def test_sizes_that_depend_on_data(reloaded):
 
 def test_an_assertion_names_its_line(reloaded):
     def root(x):
-        assert (x >= 0).all()
+        if (x < 0).any():
+            raise ValueError("negative")
         return x.sqrt()
 
     program = reloaded(torchwick.export(root, (torch.ones(2),)))
@@ -271,15 +271,15 @@ def test_a_decoders_prefill_and_step_share_weights(reloaded):
         program = torchwick.export(
             {"prefill": model, "step": model},
             {"prefill": (ids,), "step": (ids[:, :1],)},
-            {"step": {"past_key_values": model(ids).past_key_values}},
-            dynamic={"prefill": {"input_ids": [1]}, "step": {"past_key_values": [2]}},
+            {"step": {"cache": model(ids).cache}},
+            dynamic={"prefill": {"input_ids": [1]}, "step": {"cache": [2]}},
         )
         program, ids = reloaded(program), torch.randint(32, (2, 9))
         assert program.lm_head.weight is program.model.embed_tokens.weight
         assert list(program.methods) == ["prefill", "step"]
-        want, cache = model(ids).logits, program.prefill(ids[:, :7]).past_key_values
+        want, cache = model(ids).logits, program.prefill(ids[:, :7]).cache
         for position in (7, 8):
-            got = program.step(ids[:, position, None], past_key_values=cache)
+            got = program.step(ids[:, position, None], cache=cache)
             torch.testing.assert_close(got.logits[:, 0], want[:, position])
     assert type(got) is transformers.modeling_outputs.CausalLMOutputWithPast
     with pytest.raises(torchwick.Error, match="prefill, step"):

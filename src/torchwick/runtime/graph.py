@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import copy
 import functools
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -11,10 +13,10 @@ from typing import Any
 import torch
 
 from torchwick.dispatch.attention import with_attention_fused
-from torchwick.dispatch.replay import Runner, replay_traced
+from torchwick.dispatch.replay import Runner, replay_subgraph, replay_traced
 from torchwick.dispatch.replay_writer import REMEDY
 from torchwick.errors import Error, GuardFailed, Unsupported, describe
-from torchwick.frontend import tensors
+from torchwick.frontend import paths, tensors
 from torchwick.frontend.library.registry import handles
 from torchwick.ir import graph as ir
 from torchwick.ir.checker import check_graph
@@ -24,6 +26,8 @@ from torchwick.ir.symint import TORCH_NUMBERS, from_torch
 from torchwick.ops import own
 from torchwick.ops.table import aten
 from torchwick.runtime.patterns import Place, Results, Signature
+
+_capturing: contextvars.ContextVar[Any] = contextvars.ContextVar("capturing", default=None)
 
 
 @dataclass
@@ -77,7 +81,26 @@ def _replay_into_capture(vm: Any, replay: Replay, *fakes: torch.Tensor) -> Any:
     replay = vm.heap.pin(replay)
     if replay.edits_history and own.needs_autograd(fakes):
         raise Unsupported("a graph holds `detach_` or a custom autograd function, and gradients are needed")
-    return tensors.recorded(vm, replay.run_in_capture, *fakes)
+    token = _capturing.set(vm)
+    try:
+        return tensors.recorded(vm, replay.run_in_capture, *fakes)
+    finally:
+        _capturing.reset(token)
+
+
+@own.OwnOp
+def _carried_number(tensor: Any) -> Any:
+    """A Python number that a branch or a loop holds as a tensor. A capture cannot look at it, and needs no example."""
+    vm = _capturing.get()
+    return tensor.item() if vm is None else paths.as_number(vm, tensor, float if tensor.is_floating_point() else int)
+
+
+def subgraph_runner(graph: ir.Graph) -> Runner:
+    """For a part of a graph that came from the front end, and will be captured again."""
+    nodes = list(map(copy.copy, graph.nodes))
+    for node in nodes:
+        node.op = _carried_number if node.op is aten._local_scalar_dense.default else node.op
+    return replay_subgraph(graph.with_nodes(nodes))
 
 
 class Graph:

@@ -100,9 +100,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def fields_of(cls: type) -> tuple[str, ...]:
-    if issubclass(cls, tuple):
-        return tuple(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
-    return tuple(getattr(cls, "__dataclass_fields__", ()))
+    tables = ("_fields", "__match_args__") if issubclass(cls, tuple) else ("__dataclass_fields__",)
+    return tuple(next((vars(base)[name] for name in tables for base in cls.__mro__ if name in vars(base)), ()))
 
 
 def pattern_of(value: Any, slot_for: Callable[[Any], int | None], depth: int = 0) -> Pattern:
@@ -113,7 +112,7 @@ def pattern_of(value: Any, slot_for: Callable[[Any], int | None], depth: int = 0
     if depth == DEEPEST:
         raise Unsupported(f"an argument or result holds itself, or nests more than {DEEPEST} deep", "Flatten it.")
     items = {} if kind == "object" else value if kind == "mapping" else dict(enumerate(value))
-    parts = [
+    parts: list[dict[Any, Pattern]] = [
         {key: pattern_of(part, slot_for, depth + 1) for key, part in table.items()}
         for table in (items, attributes_of(value))
     ]

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import torch
 
-from torchwick.dispatch.replay import replay_subgraph
+from torchwick.dispatch.dispatcher import Args, Kwargs
+from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import GuardFailed, Unsupported
 from torchwick.frontend.capture import Captured, GivenUp, capture
-from torchwick.frontend.heap import Effect
-from torchwick.frontend.interpreter import Plan
-from torchwick.frontend.library import deferred
+from torchwick.frontend.interpreter import Interpreter, Plan
+from torchwick.frontend.peeking import Peeking
 from torchwick.frontend.resuming import Call
-from torchwick.frontend.values import name_of
+from torchwick.frontend.values import is_atom
 from torchwick.frontend.varying import History
 from torchwick.ir import graph as ir
+from torchwick.ir.symbolic import Scope, Symbolic, example_of
 from torchwick.ir.types import TensorType, dense_strides
 from torchwick.ops import own
 from torchwick.ops.table import aten
-from torchwick.runtime.graph import Graph
-from torchwick.runtime.patterns import Blank, Results, Signature, Slot, attributes_of, pattern_of, tips
+from torchwick.runtime.exporting.effects import require_no_effects
+from torchwick.runtime.graph import Graph, subgraph_runner
+from torchwick.runtime.patterns import Blank, Fixed, Results, Signature, pattern_of, tips
 
 Keys = Sequence[dict[int, Hashable]]  # for each input, its varying dimensions; those with one key share a symbol
 
@@ -60,6 +62,37 @@ class _Declared(History):
         return type._replace(shape=shape, strides=dense_strides(shape, order)) if keys else None
 
 
+class _AnyResultSize:
+    """Lets a size that only a run can tell be 0 or 1 too.
+
+    A replay runs the real ops and checks each result's size, so what a shape rule assumes about one needs no guard.
+    What Python assumes about it still gets one.
+    """
+
+    def __init__(self, below: Peeking, scope: Scope) -> None:
+        self.below, self._scope, self._sizes = below, scope, set[Symbolic]()
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        peeks, outer, self._scope.unchecked = self.below.count, self._scope.unchecked, self._sizes
+        try:
+            result = self.below.handle(op, args, kwargs)
+            return result if self.below.count == peeks else ir.map_leaves(FakeTensor, self._of_any_size, result)
+        finally:
+            self._scope.unchecked = outer
+
+    def _of_any_size(self, fake: FakeTensor) -> FakeTensor:
+        example = fake.tensor_type.map_sizes(example_of)
+        shape = tuple(self._scope.symbol(size, low=0) for size in example.shape)
+        order = None if example.is_contiguous else example.order
+        return FakeTensor.of_type(example._replace(shape=shape, strides=dense_strides(shape, order)))
+
+
+class _ExportedCall(Call):
+    def interpret(self, vm: Interpreter) -> Any:
+        vm.tracing.below = _AnyResultSize(vm.peeking, vm.tracing.scope)
+        return super().interpret(vm)
+
+
 def _invoke(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *inputs: torch.Tensor) -> Any:
     """The front end adopts the `inputs` before the model's own tensors, and whether or not they are used."""
     return model(*args, **kwargs)
@@ -69,7 +102,7 @@ def capture_whole(model: Any, signature: Signature, by_position: int, inputs: li
     """Raises `Unsupported`. The `inputs` are dense, and belong to no one else."""
     given = signature.join(inputs)[1]
     args = tuple(given.pop(name) for name in signature.positional[:by_position])
-    call = Call((model, args, given, *inputs), {}, _invoke)
+    call = _ExportedCall((model, args, given, *inputs), {}, _invoke)
 
     def attempt(gradients: bool | None) -> Captured | GivenUp:
         return capture(call, Plan(_Declared(inputs, keys, gradients), is_exported=True), may_break=False)
@@ -87,7 +120,7 @@ def capture_whole(model: Any, signature: Signature, by_position: int, inputs: li
 
 def _made_whole(captured: Captured, call: Call, signature: Signature) -> Whole:
     vm, graph, count = captured.vm, captured.graph, signature.count
-    _require_no_effects(captured, call.args[1:3])
+    require_no_effects(vm, call.args[1:3])
     olders = dict(zip(graph.inputs, vm.heap.inputs))
     for value, label in zip(graph.inputs, signature.labels()):
         value.name = label
@@ -98,6 +131,12 @@ def _made_whole(captured: Captured, call: Call, signature: Signature) -> Whole:
     graph.inputs, graph.outer_symbols = graph.inputs[:count], []
     outputs = _Outputs(graph, {id(older.value): value for value, older in olders.items()})
     results, replaced = outputs.found_by(lambda pending: captured.finish(pending, fetched[1]), signature, call.args)
+    for path, tip in tips(results.pattern, "result"):
+        if isinstance(tip, Fixed) and not (
+            is_atom(tip.value) or vm.heap.older(tip.value) or isinstance(tip.value, Enum)
+        ):
+            cause = f"`{path}` is a {type(tip.value).__name__}, which is no tuple, list, dict or plain object"
+            raise Unsupported(cause, "Return plain containers.")
     _tidy(graph)
     frozen = [
         position
@@ -107,40 +146,6 @@ def _made_whole(captured: Captured, call: Call, signature: Signature) -> Whole:
     modules = [value for value in vm.heap.adopted() if isinstance(value, torch.nn.Module)]
     assert isinstance(vm.plan.history, _Declared)
     return Whole(Graph(graph, signature, results, [], (), replaced), frozen, vm.plan.history.symbols, modules)
-
-
-# Effects
-
-
-def _require_no_effects(captured: Captured, arguments: Any) -> None:
-    """Warnings and logging happen once, now. What is done to the arguments' containers is judged by its outcome."""
-    ours = set(map(id, _containers_in(arguments)))
-    for effect in captured.vm.heap.lasting_effects():
-        target = effect.args[0] if effect.args else None
-        if not (id(target) in ours or effect.function is deferred.emit_warning or isinstance(target, logging.Logger)):
-            remedy = "Take that out of the model. State can be kept in a buffer, and updated in place with .copy_()."
-            raise Unsupported(f"it {_described(effect, captured)}, which a program would not repeat", remedy)
-
-
-def _containers_in(arguments: Any) -> Iterator[Any]:
-    seen: list[Any] = []
-    pattern_of(arguments, lambda part: seen.append(part))
-    for part in seen:
-        if not isinstance(part, torch.Tensor) and not callable(part):
-            yield from (part, getattr(part, "__dict__", part)) if attributes_of(part) else [part]
-
-
-def _described(effect: Effect, captured: Captured) -> str:
-    older = captured.vm.heap.older(effect.args[0]) if effect.args else None
-    name = getattr(effect.function, "__name__", "")
-    if older is None or name in ("print", ""):
-        return "hooks a gradient" if effect.function is id else f"calls `{name_of(effect.function)}`"
-    key = effect.args[1] if name.startswith(("__set", "__del")) and len(effect.args) > 1 else None
-    parts = [*older.source.label.split("."), *([key] if type(key) is str else [])]
-    if isinstance(older.value, torch.Tensor):
-        parts.append(getattr(getattr(effect.function, "__self__", None), "__name__", ""))
-    path = ".".join(part for part in parts if part and part not in ("_buffers", "_parameters", "_modules", "__dict__"))
-    return f"changes `{path or type(older.value).__name__}`"
 
 
 # Results
@@ -183,10 +188,6 @@ class _Outputs:
         if not is_same or None in replaced.values():
             cause = "it changes a container among its arguments by more than replacing tensors"
             raise Unsupported(cause, "Make the container inside the call, and return it.")
-        used = {tip.number for _, tip in tips(pattern) if isinstance(tip, Slot)}.union(replaced.values())
-        if not used.issuperset(range(len(self._pending))):
-            cause = "it returns or logs a tensor inside something that is no tuple, list, dict or plain object"
-            raise Unsupported(cause, "Return plain containers, and log outside the model.")
         return Results(pattern, len(self._graph.outputs)), replaced  # type: ignore[return-value]
 
 
@@ -200,7 +201,7 @@ def _tidy(graph: ir.Graph) -> None:
         if isinstance(node.op, Staged):
             for part in node.subgraphs.values():
                 _tidy(part)
-            node.op.runners = [replay_subgraph(part) for part in node.subgraphs.values()]
+            node.op.runners = [subgraph_runner(part) for part in node.subgraphs.values()]
         if node.op is not aten.detach.default or node.result in used:
             kept.append(node)
             used.update(node.inputs)

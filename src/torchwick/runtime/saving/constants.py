@@ -102,13 +102,17 @@ def _present_class(branch: Branch) -> type | None:
     found: Any = sys.modules.get(module)
     for name in path.split("."):
         found = vars(found).get(name) if issubclass(type(found), types.ModuleType | type) else None
-    if type(found) is not type or not issubclass(found, _BASES[branch.kind]):
+    if not issubclass(type(found), type) or not issubclass(found, _BASES[branch.kind]):
         return None
     if branch.kind == "object" and found is not types.SimpleNamespace and found.__new__ is not object.__new__:
         return None
     if found in _BUILTIN:
         return found if found is types.SimpleNamespace or not branch.attributes else None
-    if not branch.fields or patterns.fields_of(found) != branch.fields or hasattr(found, "__del__"):
+    if (
+        not branch.fields
+        or patterns.fields_of(found) != branch.fields
+        or any("__del__" in vars(cls) for cls in found.__mro__)
+    ):
         return None
     if branch.kind == "tuple" and (branch.attributes or len(branch.items) != len(branch.fields)):
         return None

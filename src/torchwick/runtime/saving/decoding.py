@@ -10,7 +10,6 @@ import torch
 
 from torchwick.dispatch import control_flow
 from torchwick.dispatch.custom_gradient import CustomGradient
-from torchwick.dispatch.replay import replay_subgraph
 from torchwick.dispatch.subgraphs import Staged, behaviour_of
 from torchwick.errors import Location
 from torchwick.ir.graph import Graph, Node, Value, leaves
@@ -18,6 +17,7 @@ from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import own
 from torchwick.ops.table import aten
+from torchwick.runtime.graph import subgraph_runner
 from torchwick.runtime.saving import reading
 from torchwick.runtime.saving.checking import TypeChecker
 from torchwick.runtime.saving.constants import decoded_atom, named
@@ -198,7 +198,7 @@ class _Reader:
             need(len(graphs["backward"].outputs) == sum(flags), "a custom backward gives the wrong number of gradients")
             self._checker.check_same(name, operands[len(flags) : len(flags) + len(results)], results)
         staged = Staged(name, graphs, invoke, results, behaviour_of(graphs, count, passed))
-        staged.runners = [replay_subgraph(with_preconditions(graph)) for graph in graphs.values()]
+        staged.runners = [subgraph_runner(with_preconditions(graph)) for graph in graphs.values()]
         return CustomGradient(staged, flags, len(results)) if invoke is None else staged
 
 

@@ -27,10 +27,10 @@ _ATEN = frozenset(
     log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum
     mul multiply nan_to_num ne neg negative nextafter not_equal polar positive pow rad2deg reciprocal remainder round
     rsqrt rsub sgn sigmoid sign signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc where xlogy
-    __and__ __iand__ __or__ __ior__ __xor__ __ixor__ __lshift__ __ilshift__ __rshift__ __irshift__
-    special_entr special_erf special_erfc special_erfcx special_erfinv special_expit special_expm1 special_gammaln
-    special_i0 special_i0e special_i1 special_i1e special_log1p special_log_ndtr special_logit special_ndtr
-    special_ndtri special_sinc special_xlog1py special_xlogy
+    __and__ __iand__ __or__ __ior__ __xor__ __ixor__ __lshift__ __ilshift__ __rshift__ __irshift__ special_entr
+    special_erf special_erfc special_erfcx special_erfinv special_expit special_expm1 special_gammaln special_i0
+    special_i0e special_i1 special_i1e special_log1p special_log_ndtr special_logit special_ndtr special_ndtri
+    special_sinc special_xlog1py special_xlogy
 
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid log_sigmoid_forward log_softmax
     mish prelu relu relu6 selu silu softmax softplus softshrink threshold _log_softmax _prelu_kernel _safe_softmax
@@ -47,9 +47,8 @@ _ATEN = frozenset(
     vdot linalg_cholesky linalg_cholesky_ex linalg_cross linalg_det linalg_eigh linalg_inv linalg_inv_ex
     linalg_matrix_exp linalg_matrix_norm linalg_norm linalg_pinv linalg_qr linalg_slogdet linalg_solve
     linalg_solve_triangular linalg_svd linalg_vecdot linalg_vector_norm _linalg_check_errors _linalg_det _linalg_eigh
-    _linalg_slogdet _linalg_solve_ex _linalg_svd
-    fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft fft_ifft2 fft_ifftn fft_ifftshift fft_irfft fft_irfft2 fft_irfftn
-    fft_rfft fft_rfft2 fft_rfftn stft _fft_c2c _fft_c2r _fft_r2c
+    _linalg_slogdet _linalg_solve_ex _linalg_svd fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft fft_ifft2 fft_ifftn
+    fft_ifftshift fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn stft _fft_c2c _fft_c2r _fft_r2c
 
     alias as_strided atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to chunk conj contiguous detach
     diagonal expand expand_as flatten imag mH mT moveaxis movedim narrow numpy_T permute ravel real reshape reshape_as
@@ -58,17 +57,17 @@ _ATEN = frozenset(
     view_as_real _conj _neg_view _unsafe_view
 
     argwhere block_diag cat channel_shuffle clone col2im column_stack concat concatenate constant_pad_nd copy diag
-    diag_embed diagonal_copy diagonal_scatter dstack embedding embedding_bag fill fill_diagonal flip fliplr flipud gather
-    hstack im2col index index_add index_copy index_fill index_put index_reduce index_select lift_fresh_copy
+    diag_embed diagonal_copy diagonal_scatter dstack embedding embedding_bag fill fill_diagonal flip fliplr flipud
+    gather hstack im2col index index_add index_copy index_fill index_put index_reduce index_select lift_fresh_copy
     masked_scatter masked_select meshgrid narrow_copy nonzero nonzero_numpy one_hot pad pixel_shuffle pixel_unshuffle
     reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
     replication_pad3d roll rot90 scatter scatter_add scatter_reduce select_scatter slice_scatter stack take
     take_along_dim tile tril triu vstack zero _embedding_bag _embedding_bag_forward_only _index_put_impl _to_copy
     _unsafe_index
 
-    arange blackman_window empty empty_like empty_strided eye full full_like hamming_window hann_window linspace logspace
-    new_empty new_empty_strided new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices triu_indices zeros
-    zeros_like
+    arange blackman_window empty empty_like empty_strided eye full full_like hamming_window hann_window linspace
+    logspace new_empty new_empty_strided new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices
+    triu_indices zeros zeros_like
 
     alpha_dropout bernoulli cauchy dropout exponential feature_dropout geometric log_normal multinomial native_dropout
     normal poisson rand rand_like randint randint_like randn randn_like random randperm uniform
@@ -79,12 +78,12 @@ _ATEN = frozenset(
     instance_norm layer_norm lstm lstm_cell max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices
     max_pool3d max_pool3d_with_indices native_batch_norm native_group_norm native_layer_norm rms_norm rnn_relu
     rnn_relu_cell rnn_tanh rnn_tanh_cell scaled_dot_product_attention upsample_bicubic2d upsample_bilinear2d
-    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-    _adaptive_avg_pool2d _adaptive_avg_pool3d _scaled_dot_product_flash_attention_for_cpu _upsample_bicubic2d_aa
-    _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d _weight_norm _weight_norm_interface
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d _adaptive_avg_pool2d
+    _adaptive_avg_pool3d _scaled_dot_product_flash_attention_for_cpu _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _weight_norm _weight_norm_interface
 
-    binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss huber_loss kl_div l1_loss mse_loss
-    nll_loss nll_loss_nd nll_loss2d_forward nll_loss_forward smooth_l1_loss soft_margin_loss
+    binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss huber_loss kl_div l1_loss mse_loss nll_loss
+    nll_loss_nd nll_loss2d_forward nll_loss_forward smooth_l1_loss soft_margin_loss
     """.split()  # noqa: SIM905
 )
 # Each with the kinds of its arguments, in the words of PyTorch's schemas.

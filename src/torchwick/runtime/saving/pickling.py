@@ -8,6 +8,7 @@ from torchwick.errors import Error
 from torchwick.runtime.graph import Graph
 from torchwick.runtime.saving.decoding import decoded_graph
 from torchwick.runtime.saving.encoding import encoded_graph
+from torchwick.runtime.saving.programs import results_of, signature_of
 from torchwick.runtime.saving.reading import Malformed
 
 
@@ -17,7 +18,7 @@ def reduced(graph: Graph) -> Any:
     except Malformed as problem:
         raise Error(f"the graph cannot be pickled: {problem}\n  Save its state_dict(), and capture it again.") from None
     names = [value.name for value in (*graph._graph.inputs, *graph._graph.constants)]
-    rest = graph._arguments, graph._results, graph._names, graph._written, graph._replaced
+    rest: Any = signature_of(graph), results_of(graph), [], graph._written, graph._replaced
     return _restored, (record, graph.constants, names, rest)
 
 

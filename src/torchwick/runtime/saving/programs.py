@@ -31,7 +31,7 @@ def encoded_program(program: Program) -> tuple[dict[str, Any], dict[str, torch.T
 
 
 def _encoded_method(program: Program, method: Method, table: weights.TensorTable) -> dict[str, Any]:
-    signature = _signature_of(method.variants[0].graph)
+    signature = signature_of(method.variants[0].graph)
     return {
         "positional": list(signature.positional),
         "arguments": {name: encoded_pattern(pattern, name) for name, pattern in signature.patterns.items()},
@@ -41,22 +41,24 @@ def _encoded_method(program: Program, method: Method, table: weights.TensorTable
 
 
 def _encoded_variant(program: Program, variant: Variant, table: weights.TensorTable) -> dict[str, Any]:
-    graph, results = variant.graph, variant.graph._results
-    if isinstance(results, Results):
-        pattern = results.pattern
-    else:
-        are_tensors = [isinstance(output, ir.Value) for output in graph._graph.outputs]
-        pattern = _patterns_of(results, are_tensors, lambda whole: {"": whole})[""]
+    graph = variant.graph
     return encoded_graph(graph._graph) | {
         "constants": list(map(table.number, variant.constants_in(program))),
-        "result": encoded_pattern(pattern, "result"),
+        "result": encoded_pattern(results_of(graph).pattern, "result"),
         "written": list(graph._written),
         "replaced": [list(pair) for pair in graph._replaced.items()],
         "frozen": list(variant.frozen),
     }
 
 
-def _signature_of(graph: Graph) -> Signature:
+def results_of(graph: Graph) -> Results:
+    if isinstance(results := graph._results, Results):
+        return results
+    are_tensors = [isinstance(output, ir.Value) for output in graph._graph.outputs]
+    return Results(_patterns_of(results, are_tensors, lambda whole: {"": whole})[""], len(results.places))
+
+
+def signature_of(graph: Graph) -> Signature:
     if isinstance(arguments := graph._arguments, Signature):
         return arguments
     patterns = _patterns_of(

@@ -41,6 +41,7 @@ class Captured:
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
     trains: bool  # it changes weights or their gradients, which must not be left half done
+    vm: Interpreter
     broken_by: Unsupported | None = None
 
 
@@ -146,6 +147,7 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
         trains=_trains(graph, inputs),
+        vm=vm,
     )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -131,6 +133,17 @@ def pytorchs_stance() -> str:
     """What `torch.compiler.set_stance` has set. It can only have been called if its module is loaded."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return "default" if stance is None else str(stance.stance)
+
+
+# In the library at EXTENSION_PATH, and those that it loads.
+C_EMPTY_STRIDED, C_RELEASE = "aoti_torch_empty_strided", "aoti_torch_delete_tensor_object"
+C_WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+
+
+@functools.cache
+def c_dtype(dtype: torch.dtype) -> int | None:
+    code = getattr(ctypes.CDLL(EXTENSION_PATH), str(dtype).replace("torch.", "aoti_torch_dtype_"), None)
+    return None if code is None else int(code())
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -10,7 +10,7 @@ from native.families import FAMILIES
 from oracle import assert_compiled, cases
 
 import torchwick
-from torchwick.native import workspace
+from torchwick.native import allocating, workspace
 
 PAGE = mmap.PAGESIZE
 protect = ctypes.CDLL(None, use_errno=True).mprotect
@@ -55,6 +55,7 @@ def test_kernels_stay_inside_their_buffers(family, extents, layout, at_end):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty_strided", lambda shape, strides, dtype: fenced(shape, strides, dtype, at_end))
+        patch.setattr(allocating, "maker_of", lambda type: None)
         patch.setattr(workspace, "borrow", borrow)
         patch.setattr(workspace, "give_back", id)
         got = compiled(*tensors)

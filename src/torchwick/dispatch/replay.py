@@ -48,10 +48,17 @@ def replay_subgraph(graph: Graph) -> Runner:
 
 def replay_compiled(graph: Graph) -> Runner:
     """For native calls and the ops between them, which write to their inputs only once nothing can fail."""
+    if len(graph.nodes) == 1 and getattr((only := graph.nodes[0]).op, "is_native", False):  # noqa: SIM102
+        if _are_same(only.args, [*graph.inputs, *graph.outer_symbols]) and _are_same(only.result, graph.outputs):
+            return only.op.run  # type: ignore[no-any-return]
     writer = ReplayWriter(graph)
     for node in graph.nodes:
         writer.write(node, exact=not getattr(node.op, "is_native", False) and not is_covered(node))
     return writer.finish()
+
+
+def _are_same(parts: Any, others: list[Any]) -> bool:
+    return type(parts) is tuple and list(map(id, parts)) == list(map(id, others))
 
 
 def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None], last_failure: int) -> Runner:

@@ -71,8 +71,10 @@ def _offset_of(word: int, start: int, size: int = _SEARCHED_BYTES) -> int:
     return next(address - start for address in _words(start, start + size) if word_at(address) == word)
 
 
-class _TensorLayout(NamedTuple):
-    keys: int  # the offset of the last field of a tensor's C++ object
+class TensorLayout(NamedTuple):
+    pointer: int  # the offset of a tensor's pointer to its C++ object
+    sizes: int  # in that object. Their number comes before them, and the strides after.
+    keys: int  # its last field
     autograd: int  # of its pointer to autograd's own record
     requires_grad: int  # in that record
 
@@ -84,22 +86,33 @@ def _changed_by(change: Callable[[], Any], start: int, size: int) -> list[int]:
 
 
 @functools.cache
-def _tensor_layout() -> _TensorLayout:
-    tensor = torch.empty(1)
+def tensor_layout() -> TensorLayout:
+    tensor = torch.empty(1234, 2)
     start = torch_private.address_of(tensor)
+    pointer, sizes = _offset_of(start, id(tensor)), _offset_of(1234, start)
+    if [word_at(start + sizes + WORD * place) for place in (-1, 1, _INLINE_DIMENSIONS)] != [2, 2, 2]:
+        raise ValueError("the sizes of a tensor are not stored as expected")
     keys = _offset_of(torch_private.dispatch_keys(tensor).raw_repr(), start)
     (autograd,) = _changed_by(tensor.requires_grad_, start, keys)
     flags = _changed_by(lambda: tensor.requires_grad_(False), word_at(start + autograd), keys)
-    return _TensorLayout(keys, autograd, flags[0])
+    return TensorLayout(pointer, sizes, keys, autograd, flags[0])
 
 
 def _tensor_words(tensor: torch.Tensor) -> list[int] | None:
     if tensor.ndim > _INLINE_DIMENSIONS or not tensor.is_leaf or torch_private.base_of(tensor) is not None:
         return None
-    layout, start = _tensor_layout(), torch_private.address_of(tensor)
+    layout, start = tensor_layout(), torch_private.address_of(tensor)
     record = word_at(start + layout.autograd)
     fields = _words(start + 2 * WORD, start + layout.keys + WORD)  # after the virtual table and the reference counts
     return [*_own_words(tensor), *fields, *([record + layout.requires_grad] if record else [])]
+
+
+def type_words(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """Offsets into its C++ object, and the words there, that decide its sizes, strides, dtype and dispatch keys."""
+    layout, dims = tensor_layout(), range(tensor.ndim)
+    slots = [-1, *dims, *(_INLINE_DIMENSIONS + dim for dim in dims)] if len(dims) <= _INLINE_DIMENSIONS else None
+    offsets = [*(layout.sizes + WORD * slot for slot in slots), layout.keys - WORD, layout.keys] if slots else []
+    return [(offset, word_at(torch_private.address_of(tensor) + offset)) for offset in offsets]
 
 
 class _Sample:
@@ -134,7 +147,11 @@ def is_usable() -> bool:
         (tensor, lambda: tensor.requires_grad_(False)),
     ]
     try:
-        return all(_is_noticed(*change) for change in changes)
+        before = type_words(tensor)
+        tensor.data = tensor.int()
+        tells_dtypes = type_words(tensor) != before
+        tensor.data = tensor.float()
+        return tells_dtypes and all(_is_noticed(*change) for change in changes)
     except (StopIteration, ValueError, IndexError):  # a place was not found
         return False
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """`args` and `kwargs` are what the guard function gets."""
 
     args: tuple[Any, ...]

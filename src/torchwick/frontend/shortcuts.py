@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import array
 import collections
+import itertools
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchwick import pyruntime, torch_private
@@ -22,6 +23,11 @@ from torchwick.pysource import FunctionWriter
 _FIRST_SNAPSHOT = 20  # calls. A snapshot costs about as much as that many runs of the guards.
 _LONG_LIVED = 200  # calls. After that, a change is taken to be an event, like `train()`, and no habit.
 _NAME = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(\bis (?:not )?)?\b([cvs]\d+|args|kwargs)\b([(.\[]?)""")
+# The two guards of a tensor whose sizes are fixed.
+_TENSOR = re.compile(
+    r"if not \((type\((v\d+)\) is c\d+) and (.*)\): return\n"
+    r"if not \((\2\.shape == \([\d, ]*\) and \2\.stride\(\) == \([\d, ]*\) and \S+ is c\d+) and (.*)\): return"
+)
 _CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, list, tuple, frozenset)
 
 
@@ -65,8 +71,6 @@ class Check:
         return fetched
 
     def _renew(self, args: Any, kwargs: Any) -> None:
-        from torchwick.native.comparing import words_unchanged
-
         variables, old, new = self._in_full(args, kwargs, True), self._snapshot, _Snapshot()
         if not footprints.is_usable():
             self.run = self._in_full
@@ -78,7 +82,7 @@ class Check:
             new.take(self._writer, variables, self._restless, self._replaced)
             # Another thread may have changed something meanwhile.
             if (again := self._in_full(args, kwargs, True)) is not None and new.matches(again):
-                self.run = new.function(self._writer, self._result, words_unchanged(), self._slowly)
+                self.run = new.function(self._writer, self._result, variables, self._slowly)
                 self._snapshot = new
 
 
@@ -123,14 +127,28 @@ class _Snapshot:
         watched = self._words.items()
         return [key for key, words in watched if any(footprints.word_at(at) != word for at, word in words or ())]
 
-    def function(self, writer: FunctionWriter, result: str, unchanged: Any, slowly: Any) -> Callable[..., Any]:
-        pairs = (number for words in self._words.values() for pair in words or () for number in pair)
-        table = array.array("Q", [*pairs, 0])
-        earlier = {f"earlier_{name}": self.steady[name] for name in self.rechecked}
-        own = {"table": table, "unchanged": unchanged, "slowly": slowly, "uses": self.uses}
-        first = f"if not unchanged({table.buffer_info()[0]}): return slowly(args, kwargs)"
-        short = FunctionWriter(writer.name, writer.namespace | self.steady | earlier | own)
-        return _guarded(short, [first, *self.lines, "uses[0] += 1", f"return {result}"])
+    def function(self, writer: FunctionWriter, result: str, variables: Any, slowly: Any) -> Callable[..., Any]:
+        from torchwick.native.comparing import words_unchanged
+
+        tables: list[array.array[int]] = []
+
+        def table_of(pairs: Iterable[tuple[int, int]]) -> int:
+            tables.append(array.array("Q", [*itertools.chain.from_iterable(pairs), 0]))
+            return tables[-1].buffer_info()[0]
+
+        def by_words(guards: re.Match[str]) -> str:
+            is_tensor, name, keys, layout, rest = guards.groups()
+            words = footprints.type_words(variables[name])
+            is_alike = f"is_alike({table_of(words)}, {name})" if words else "False"
+            return f"if not ({is_tensor} and ({is_alike} or ({keys} and {layout})) and {rest}): return"
+
+        watched = table_of(pair for words in self._words.values() for pair in words or ())
+        lines = [f"if not unchanged({watched}): return slowly(args, kwargs)"]
+        lines += [*_TENSOR.sub(by_words, "\n".join(self.lines)).split("\n"), "uses[0] += 1", f"return {result}"]
+        own: Any = {"unchanged": words_unchanged(), "is_alike": words_unchanged(footprints.tensor_layout().pointer)}
+        own |= {"tables": tables, "slowly": slowly, "uses": self.uses}
+        own |= {f"earlier_{name}": self.steady[name] for name in self.rechecked}
+        return _guarded(FunctionWriter(writer.name, writer.namespace | self.steady | own), lines)
 
 
 def _objects_read(expression: str, known: dict[str, Any]) -> list[Any] | None:

@@ -9,7 +9,8 @@ import torch
 
 from torchwick import torch_private
 from torchwick.ir.symbolic import FUNCTIONS, Symbolic
-from torchwick.native import threads, workspace
+from torchwick.ir.types import TensorType
+from torchwick.native import allocating, threads, workspace
 from torchwick.native.building import Built, build
 from torchwick.native.jit import jit_for
 from torchwick.native.partition import Stretch
@@ -55,9 +56,14 @@ class _Wrapper:
         self._targets = [node.args[0] for node in stretch.nodes if node.op is aten.copy_.default]
         self.symbols: set[Symbolic] = set()
         for value in stretch.outputs:
-            shape, strides = (tuple_of(map(self._number, part)) for part in (value.type.shape, value.type.strides))
-            allocate, dtype = writer.constant(torch.empty_strided), writer.constant(value.type.dtype)
-            writer.lines.append(f"{self._names[value]} = {allocate}({shape}, {strides}, dtype={dtype})")
+            writer.lines.append(f"{self._names[value]} = {self._allocation(value.type)}")
+
+    def _allocation(self, type: TensorType) -> str:
+        constant = self._writer.constant
+        if maker := allocating.maker_of(type):
+            return f"{constant(maker)}()"
+        shape, strides = (tuple_of(map(self._number, part)) for part in (type.shape, type.strides))
+        return f"{constant(torch.empty_strided)}({shape}, {strides}, dtype={constant(type.dtype)})"
 
     def _number(self, number: Any) -> str:
         self.symbols.update(number.symbols if type(number) is Symbolic else ())

@@ -126,12 +126,12 @@ class Jit:
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))
 
-    def builtin(self, name: str) -> Callable[..., bool]:
+    def builtin(self, name: str) -> Callable[..., Any]:
         if name not in self._definitions:
             self._definitions[name] = _MethodDefinition(b"torchwick_native", self.address(name), _METH_FASTCALL, None)
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
         make_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-        builtin: Callable[..., bool] = make_builtin(ctypes.addressof(self._definitions[name]), None, None)
+        builtin: Callable[..., Any] = make_builtin(ctypes.addressof(self._definitions[name]), None, None)
         return builtin
 
 

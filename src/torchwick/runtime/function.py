@@ -130,7 +130,7 @@ class Compiler:
         variants = site.variants
         # `checkpoint` repeats a call, and needs the same tensors saved. Only the oldest variant that fits stays so.
         for variant in variants[::-1] if len(variants) > 1 and torch_private.has_saving_hooks() else variants:
-            fetched = variant.check(start.args, start.kwargs)
+            fetched = variant.check.run(start.args, start.kwargs)
             if (
                 fetched is not None
                 and (result := self._run(variant, fetched, start, variant.speculates)) is not _MISSED

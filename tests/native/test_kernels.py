@@ -82,3 +82,32 @@ def test_gathers_and_concatenation():
         return torch.cat([rows, table[ids - 3, :5], rows.gather(-1, ids[..., None])], -1), table.index_select(1, ids[0])
 
     check_native(pick, torch.randn(30, 37), torch.randint(30, (4, 19)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 67, 101), (7, 128, 1000)])
+def test_products_with_few_rows(each_vector_shape, dtype, rows, depth, columns):
+    x, weight, bias = (torch.randint(-2, 3, shape).to(dtype) for shape in ((rows, depth), (columns, depth), (columns,)))
+    check_native(lambda x, weight, bias: torch.nn.functional.linear(-x, weight, bias).relu(), x, weight, bias)
+
+
+@pytest.mark.parametrize("length", [5, 300, 2048])
+def test_a_costly_row_is_computed_once(length):
+    def normed(x, gate):
+        h = x * gate.sigmoid() * gate
+        return h * h.square().mean(-1, keepdim=True).rsqrt(), x.softmax(-1)
+
+    check_native(normed, torch.randn(70, length), torch.randn(70, length))
+
+
+@pytest.mark.parametrize("heads", [2, 6])
+def test_attention_for_one_query(heads):
+    def attend(query, key, value, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    mask = torch.rand(3, 1, 1, 21) < torch.tensor([0.0, 0.5, 1.0]).view(3, 1, 1, 1)
+    check_native(attend, torch.randn(3, 1, heads, 16).transpose(1, 2), *torch.randn(2, 3, 2, 21, 16), mask)
+
+
+def test_a_large_sum():
+    check_native(lambda x: (x.sum(), x.t().norm(), x.mean()), torch.rand(512, 600))

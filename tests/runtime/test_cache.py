@@ -1,6 +1,7 @@
 """The disk cache saves work, and nothing that happens to it changes a result."""
 
 import concurrent.futures
+import functools
 import os
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from oracle import cases, check_native
 
 from torchwick import cache
-from torchwick.native import building, jit
+from torchwick.native import building, executable, jit
+
+ENGINES = []  # machine code must outlive whatever refers to it
 
 
 @pytest.fixture(autouse=True)
@@ -21,17 +24,16 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles_when_new(monkeypatch):
     """Runs some programs as a new process would, and says how many schedules and object files that took."""
-    made, engines = [], []
+    made = []
     for module, name in ((building, "schedule"), (jit, "object_code")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
 
     def run(scale=2.0):
         made.clear()
-        engines.append({})
-        for module in ("building", "executable"):
-            fresh = lambda target: engines[-1].get(target) or engines[-1].setdefault(target, jit.Jit(target))  # noqa: E731
-            monkeypatch.setattr(f"torchwick.native.{module}.jit_for", fresh)
+        ENGINES.append(functools.cache(jit.Jit))
+        for module in (building, executable):
+            monkeypatch.setattr(module, "jit_for", ENGINES[-1])
         check_native(lambda x, w: (x @ w).relu(), torch.randn(20, 30), torch.randn(30, 40))
         check_native(lambda x, w: (x @ w).relu().sum(0) * scale, torch.randn(20, 30), torch.randn(30, 40))
         return len(made)

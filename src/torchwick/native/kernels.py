@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torchwick.ir.index import Var, volume
-from torchwick.ir.scalar import Scalar
+from torchwick.ir.scalar import TRUE, Scalar, working_dtype
+from torchwick.ir.sizes import known_equal
+
+_FEW_ROWS, _SHORTEST_DOT = 12, 32
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,19 @@ class Matmul(Kernel):
         first, second = self.product.args
         row, column = self.variables[-2:]
         return (second, first) if column in first.vars or row in second.vars else (first, second)
+
+    def streamed_weights(self) -> Scalar | None:
+        """If it has only a few rows, and each column is a run of memory along the depth: the load of those."""
+        *batch, row, column = self.variables
+        read, (depth, *others) = self.factors()[1], self.product.bound
+        read = read.args[0] if read.op == "cast" and working_dtype(read.args[0].dtype) == read.dtype else read
+        sizes = [var.extent for var in (row, depth, *batch)]
+        if others or read.op != "load" or read.args[0] is not TRUE or not all(type(size) is int for size in sizes):
+            return None
+        address = read.indices[0]
+        is_even = known_equal(address.stride(depth), 1) and type(address.stride(column)) is int
+        is_small = row.extent <= _FEW_ROWS and depth.extent >= _SHORTEST_DOT and volume(batch) == 1
+        return read if is_even and is_small else None
 
     def transposed(self) -> Matmul:
         *batch, row, column = self.variables

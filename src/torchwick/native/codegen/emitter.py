@@ -26,6 +26,7 @@ from torchwick.native.target import Target
 
 _CONTEXT = ("i64 %thread", "i64 %threads", "i64 %progress_stride", "ptr %progress", "ptr %scratch")
 _LONGEST_FLOAT32_SUM = 2048  # beyond this many terms per lane, rounding would grow visibly past eager's
+_SHORT_LOOP = 32  # vectors, for which a second copy of the body is not worth compiling
 _SHORT_BODY = 12  # a reduction this small waits on its accumulator, unless it has several
 
 
@@ -98,8 +99,8 @@ class Emitter:
             self._bindings[var] = outer
 
     def pieces(self, var: Var, start: Integer, stop: Integer, lanes: int) -> list[tuple[Integer, Integer, bool]]:
-        """Cuts a loop of symbolic length into its whole vectors, which need no mask, and the rest."""
-        if not lanes or type(var.extent) is int or is_multiple(var.extent, lanes):
+        """Cuts a loop that may be long into its whole vectors, which need no mask, and the rest."""
+        if not lanes or known_at_most(var.extent, _SHORT_LOOP * lanes) or is_multiple(var.extent, lanes):
             return [(start, stop, False)]
         cut = self.builder.integer("max", start, self.builder.integer("and", stop, -lanes))
         return [(start, cut, True), (cut, stop, False)]

@@ -11,6 +11,7 @@ from torchwick.ir.sizes import known_at_most, typical
 from torchwick.native.codegen import costs, nests, sharing, tiles
 from torchwick.native.codegen.blocked import BlockedWriter
 from torchwick.native.codegen.builder import Integer
+from torchwick.native.codegen.dots import emit_dots
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.nests import bind_flat
 from torchwick.native.codegen.strips import Strip, scratch_matrix, strip_count
@@ -27,7 +28,9 @@ _ROWS_PACKED_TOGETHER = 8
 
 
 def emit_matmul(emitter: Emitter, kernel: Matmul, parallel: bool) -> None:
-    if product := blocked(kernel):
+    if (weights := kernel.streamed_weights()) is not None:
+        emit_dots(emitter, kernel, weights, parallel)
+    elif product := blocked(kernel):
         BlockedWriter(emitter, kernel, product).emit(parallel)
     else:
         _MatmulWriter(emitter, kernel).emit(parallel)

@@ -13,6 +13,7 @@ from torchwick.native.codegen import costs, tiles
 from torchwick.native.codegen.builder import Integer, vector
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.instructions import Instructions, literal, register_type
+from torchwick.native.codegen.rows import with_row_kept
 from torchwick.native.kernels import Loops, Scan
 
 Ranges = Mapping[Var, tuple[Integer, Integer]]
@@ -156,6 +157,8 @@ def emit_loops(emitter: Emitter, kernel: Loops, parallel: bool) -> None:
     if nest.along is None or nest.along is not nest.order[-1] or nest.across is not None:
         emit_nest(emitter, nest, kernel.place, kernel.value, ranges)
         return
+    if nest.along not in ranges:
+        kernel = with_row_kept(emitter, kernel, nest.along)
     pieces = emitter.pieces(nest.along, *ranges.get(nest.along, (0, nest.along.extent)), nest.lanes)
     with contextlib.ExitStack() as loops:
         for var in nest.order[:-1]:

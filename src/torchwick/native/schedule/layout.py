@@ -26,6 +26,7 @@ from torchwick.native.target import CACHE_LINE, Target
 _CROWDED_STRIDE = 512
 # Rough costs per element, in the time of one vector multiply-add.
 _COPY_COST, _TRANSPOSE_COST, _STRIDED_BROADCAST_COST = 0.4, 1.0, 4.0
+_LANE_SUM_COST = 4.0
 _SLIVER_COST, _FETCH_COST, _TRANSPOSED_TAIL_COST, _GATHER_COST = 1.5, 2.5, 2.5, 6.0
 
 
@@ -83,6 +84,8 @@ class Layouts:
         depth = max(reversed(kernel.product.bound), key=lambda var: typical(var.extent))
         rows, columns, length = map(typical, (row.extent, column.extent, volume(kernel.product.bound)))
         lanes = self._target.lanes(packed.dtype.itemsize)
+        if kernel.streamed_weights() is not None:
+            return float(rows * columns * (math.ceil(length / lanes) + _LANE_SUM_COST))
         cost: float = rows * math.ceil(columns / lanes) * length
         cost += columns * length * (_COPY_COST if _is_contiguous(packed, column) else _TRANSPOSE_COST)
         if not _is_contiguous(broadcast, depth) and len(kernel.product.bound) == 1:

@@ -118,7 +118,8 @@ def test_one_graph_takes_every_path(program):
 def test_gradients(program):
     compiled = torchwick.compile(program, fullgraph=True)
     for x in (x.clone().requires_grad_() for x in INPUTS):
-        assert_same(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(program(x).sum(), x))
+        seed = torch.rand_like(program(x))
+        assert_same(torch.autograd.grad(compiled(x), x, seed), torch.autograd.grad(program(x), x, seed))
 
 
 def test_sizes_from_data_stay_in_the_graph():

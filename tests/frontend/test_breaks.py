@@ -182,12 +182,6 @@ def among_the_arguments_of_native_methods(x):
 
 
 @with_breaks(1)
-def at_a_new_leaf(x):
-    leaf = torch.ones(4, requires_grad=True)
-    return leaf, leaf * x
-
-
-@with_breaks(1)
 def at_a_branch_with_effects(x):
     log = []
     if x.sum() > 0:

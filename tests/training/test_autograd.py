@@ -237,6 +237,18 @@ def test_a_second_backward_after_one_inside(wrap):
     return error_from(run(x, False).backward), error_from(run(x, True).backward), x.grad
 
 
+@follows_eager(native=False)
+def test_a_new_leaf_as_a_result(wrap):
+    @wrap
+    def run(x):
+        made = torch.ones(4, requires_grad=True)
+        return made, made * x
+
+    made, product = run(torch.randn(4))
+    product.sum().backward()
+    return made.is_leaf, made.grad
+
+
 @follows_eager()
 def test_independent_outputs_one_by_one(wrap):
     x, y = leaf(3), leaf(3)

@@ -44,8 +44,9 @@ def with_custom_gradient(
     if any(position >= len(inputs) + len(results) for position, _ in staged.behaviour.writes):
         raise Unsupported("the backward of a custom autograd function writes to a tensor from outside it")
     graph = staged.subgraphs["backward"]
-    for piece in (graph, *graph.nodes):  # it runs in its caller's grad mode, which is on for a double backward
-        piece.grad_enabled = True
+    graph.grad_enabled = True  # it runs in its caller's grad mode, which is on for a double backward
+    for node in graph.nodes:
+        node.grad_enabled = True
     staged = Staged(staged.name, staged.subgraphs, staged.invoke, (), staged.behaviour)
     return tuple(CustomGradient(staged, [gradient is not None for gradient in found], len(results)).run(*args))
 

@@ -121,7 +121,6 @@ def _check(vm: Interpreter, *fetched: list[Source]) -> Check:
 def _finish(vm: Interpreter, result: Any) -> Captured:
     if vm.tensor_error:
         raise vm.tensor_error
-    vm.gradients.check_hooks()
     rebuilder = Rebuilder(vm)
     finish = rebuilder.build(result)
     for generator in vm.generators:

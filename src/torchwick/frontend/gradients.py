@@ -152,7 +152,6 @@ class Gradients:
         def retain(tensor: FakeTensor, number: int, gradients: tuple[Any, ...]) -> None:
             retained.append((tensor, gradients[number]))
 
-        self.check_hooks()
         with contextlib.ExitStack() as handles:
             for tensor, (node, number), hook in self._hooks:
                 if hook is None:

@@ -129,6 +129,7 @@ def recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> An
         raise Raised(error.with_traceback(None)) from None
     if args and type(args[0]) is FakeTensor and args[0].memory.belongs_to_caller and _gained_history(vm, args[0]):
         raise Unsupported(*_WRITE_WITH_HISTORY)
+    vm.gradients.check_hooks()
     if not all(map(disguise_wrapper, leaves(torch.Tensor, result))):
         raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
     return numbers.for_program(result)

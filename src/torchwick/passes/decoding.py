@@ -26,7 +26,7 @@ class SingleQueries:
             if known_equal(length, 1) and type(depth) is int and not any(args[4:]):
                 scale = 1 / math.sqrt(depth) if kwargs.get("scale") is None else for_torch(kwargs["scale"])
                 with Dispatcher(Route(self.below), takes_every_op=True):
-                    return _by_reductions(*args[:3], mask=kwargs.get("attn_mask"), scale=scale)  # type: ignore[call-arg]
+                    return _by_reductions(*args[:3], mask=kwargs.get("attn_mask"), scale=scale)
         return self.below.handle(op, args, kwargs)
 
 

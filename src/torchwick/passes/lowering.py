@@ -97,7 +97,7 @@ def _retrace(graph: Graph) -> Graph:
             continue
         args, kwargs = map_leaves(Value, fakes.__getitem__, recalling.solved(arguments))
         if isinstance(node.op, CustomGradient):
-            result = [functionalizing.handle(aten.detach.default, (x,), {}) for x in node.op.results_in(args)]
+            result: Any = [functionalizing.handle(aten.detach.default, (x,), {}) for x in node.op.results_in(args)]
         else:
             result = top.handle(node.op, args, kwargs)
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))

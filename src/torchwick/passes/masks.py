@@ -24,7 +24,7 @@ class MasksAsBits:
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if op is not aten.bernoulli_.float or kwargs.get("generator") is not None:
             return self.below.handle(op, args, kwargs)
-        target, probability = (*args, 0.5)[:2]
+        target, probability = args[0], args[1] if args[1:] else 0.5
         type = target.tensor_type
         if not (type.ndim and type.numel and type.is_dense and type.dtype in DTYPES and type.device == CPU):
             return self.below.handle(op, args, kwargs)

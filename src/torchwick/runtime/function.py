@@ -194,7 +194,7 @@ class Compiler:
             raise
 
     def _at_limit(self, site: _Site, start: Start) -> Unsupported:
-        guard = site.variants[0].check.explain(start.args, start.kwargs)  # type: ignore[attr-defined]
+        guard = site.variants[0].check.explain(start.args, start.kwargs)
         cause = (
             f"it has reached its limit of {self.settings.recompile_limit} captures; the last does not apply, as {guard}"
         )

@@ -62,7 +62,8 @@ def backward(
     targets = _listed(vm, inputs)
     if inputs is not None and not (targets and all(vm.gradients.read(target, "is_leaf") for target in targets)):
         raise Unsupported("the `inputs` of a backward pass are not all leaves")
-    vm.gradients.backward(*_seeded(vm, tensors, grad_tensors), targets, **_options(vm, retain_graph, create_graph))
+    roots, seeds = _seeded(vm, tensors, grad_tensors)
+    vm.gradients.backward(roots, seeds, targets, **_options(vm, retain_graph, create_graph))
 
 
 @handles(torch.autograd.grad)
@@ -81,7 +82,8 @@ def grad(
     targets, options = _listed(vm, inputs), _options(vm, retain_graph, create_graph)
     if is_grads_batched is not False or only_inputs is not True:
         raise Unsupported("batched gradients cannot be captured")
-    found = vm.gradients.grad(*_seeded(vm, outputs, grad_outputs), targets, **options)
+    roots, seeds = _seeded(vm, outputs, grad_outputs)
+    found = vm.gradients.grad(roots, seeds, targets, **options)
     if any(gradient is None for gradient in found) and (materialize_grads or not allow_unused):
         if allow_unused is False or not materialize_grads:
             raise Raised(RuntimeError("one of the differentiated tensors was not used"))

@@ -56,8 +56,21 @@ class Flow:
         returns = {position for position, (op, _) in enumerate(self._steps) if op == "finish"}
         starts = self.successors(branch)
         shared = set.intersection(*(self.reachable([start], ()) for start in starts)) - returns - {branch}
-        regions = [(self.reachable(starts, [candidate]), candidate) for candidate in shared]
-        return min(((len(region), end) for region, end in regions if not region & returns), default=(0, None))[1]
+        regions = (
+            (self.reachable(starts, [candidate]), candidate)
+            for candidate in self._nearest_first(starts)
+            if candidate in shared
+        )
+        return next((end for region, end in regions if region.isdisjoint(returns)), None)
+
+    def _nearest_first(self, starts: list[int]) -> list[int]:
+        found = list(dict.fromkeys(starts))
+        seen = set(found)
+        for position in found:
+            following = [p for p in self.successors(position) if p not in seen and p < len(self._steps)]
+            seen.update(following)
+            found += following
+        return found
 
     def stored_in(self, region: Collection[int]) -> set[str]:
         return {arg for op, arg in (self._steps[position] for position in region) if op in ("store_local", *_READS[1:])}

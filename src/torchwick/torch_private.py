@@ -48,6 +48,8 @@ share_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionali
 swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = _C._swap_tensor_impl
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys
+profiled: Callable[[str], Any] = _C._profiler._RecordFunctionFast
+PROFILER_STATE, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
@@ -231,12 +233,38 @@ def transforms_set_aside() -> Iterator[None]:
             _C._functorch.push_dynamic_layer_stack(layer)
 
 
+_OP_AUTOGRAD = os.path.join(os.path.dirname(torch.__file__), "_library", "autograd.py")
+
+
+def is_autograd_of_op(function: Any) -> bool:
+    """Whether `torch.library` made this `autograd.Function`."""
+    return getattr(getattr(function.forward, "__code__", None), "co_filename", "") == _OP_AUTOGRAD
+
+
+def is_inside_own_autograd(op: Any) -> bool:
+    """Whether gradients are off only because such a function is running its op."""
+    frame: Any = sys._getframe() if getattr(op, "namespace", "aten") != "aten" else None
+    while frame is not None and frame.f_code.co_filename != _OP_AUTOGRAD:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "forward" and frame.f_locals.get("op") is op
+
+
+def hidden_from_dynamo(function: Any) -> None:
+    """Under `torch.compile`, neither it nor anything that it calls is traced. Unlike `disable`, this loads nothing."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def qualified_name(op: Any) -> str:
+    """Such as "aten::add" for an op or any of its overloads, and empty for any other callable."""
+    packet = op.overloadpacket if isinstance(op, OpOverload) else op
+    return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else ""
+
+
 def is_collective(op: Any) -> bool:
     """For any callable."""
-    name = (
-        op._qualified_op_name if isinstance(op, OpOverloadPacket) else op.name() if isinstance(op, OpOverload) else ""
-    )
-    return name.lstrip("_").startswith(("c10d", "dtensor", "symm_mem"))
+    return qualified_name(op).lstrip("_").startswith(("c10d", "dtensor", "symm_mem"))
 
 
 # What the bytecode interpreter must recognise.

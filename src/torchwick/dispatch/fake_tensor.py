@@ -112,6 +112,12 @@ class DisguisedTensor(FakeTensor):
         return -1 if self.device.index is None else int(self.device.index)
 
 
+def is_tensor_subclass(kind: type) -> bool:
+    """Of the user's."""
+    is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
+    return not is_plain and issubclass(kind, torch.Tensor) and not issubclass(kind, FakeTensor)
+
+
 def as_fake(tensor: torch.Tensor) -> FakeTensor:
     return tensor if isinstance(tensor, FakeTensor) else FakeTensor.of_constant(tensor)
 

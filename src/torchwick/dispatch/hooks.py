@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
+from torchwick import pyruntime, torch_private
 from torchwick.dispatch import dispatcher
 from torchwick.dispatch.differentiating import RegionFunction
 from torchwick.dispatch.schema import behaviour
@@ -21,7 +21,7 @@ from torchwick.ops import own
 from torchwick.ops.table import aten
 
 _thread = threading.local()
-_lock = threading.Lock()
+_lock = pyruntime.brief_lock()
 _users = 0
 _ORIGINAL_CODE = torch.compiler.is_compiling.__code__
 
@@ -66,6 +66,8 @@ def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     apply, active = super(torch_private.FunctionBase, cls).apply, dispatcher.innermost()
     tracing = active.route.tracing if active else None
     if active is None or tracing is None or cls is RegionFunction or not torch.is_grad_enabled():
+        return apply(*args, **kwargs)
+    if torch_private.is_autograd_of_op(cls):  # replaying the op comes back here
         return apply(*args, **kwargs)
     nodes = tracing.graph.nodes
     operands, start = (

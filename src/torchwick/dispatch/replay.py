@@ -70,7 +70,7 @@ def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None]
             writer.call(torch_private.set_grad_enabled, mode)
         for value in written_values(node) if position < last_failure else ():
             if reach[value]:
-                writer.call(_save, "undo", writer.names[value], repr(behaviour(node.op).changes_metadata))
+                writer.call(save_for_undo, "undo", writer.names[value], repr(behaviour(node.op).changes_metadata))
         write(node)
     run: Runner = writer.finish("undo", "callers_mode")
 
@@ -89,7 +89,7 @@ def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None]
     return run_or_undo
 
 
-def _save(undo: Undo, target: torch.Tensor, metadata: bool) -> None:
+def save_for_undo(undo: Undo, target: torch.Tensor, metadata: bool) -> None:
     if any(isinstance(mode, own.Interceptor) for mode in torch_private.dispatch_modes()):
         return  # the graph is being captured again
     if metadata:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchwick import interrupts, torch_private
 from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory, original, require_typed
 from torchwick.dispatch.schema import behaviour
@@ -56,6 +57,7 @@ class Tracing:
         self._input_symbols.update(leaves(Symbolic, list(value.type)))
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        interrupts.safe_point()
         operands = map_leaves(torch.Tensor, self.value_of, (args, kwargs))
         result = self.below.handle(op, args, kwargs)
         if isinstance(result, bool | int | float | complex):
@@ -78,7 +80,8 @@ class Tracing:
         for fake in leaves(FakeTensor, result):
             fake.is_traced |= not self.has_seen(fake)
         results = map_leaves(torch.Tensor, self._define, result)
-        self.graph.nodes.append(Node(op, *operands, results, torch.is_grad_enabled(), self.locate(), self.section))
+        grad_enabled = torch.is_grad_enabled() or torch_private.is_inside_own_autograd(op)
+        self.graph.nodes.append(Node(op, *operands, results, grad_enabled, self.locate(), self.section))
 
     def _add_guard(self, condition: Symbolic) -> None:
         if not self.inner_symbols.isdisjoint(condition.symbols):

@@ -69,7 +69,8 @@ def call_python(
     if type(namespace) is not dict:
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
     if handler := HANDLERS.get(id(code)):  # for every closure of one definition
-        return handler.run(vm, function, *args, **kwargs)
+        result = handler.run(vm, function, *args, **kwargs)
+        return call(vm, *result, resumable) if type(result) is TailCall else result
     if role := markers.role_of(code):
         return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
     if (code.co_filename, code.co_qualname) == _DISPATCH and vm.heap.older(function):

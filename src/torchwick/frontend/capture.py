@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchwick.dispatch.aliasing import owners, written_inputs
-from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Unsupported
@@ -18,11 +18,11 @@ from torchwick.frontend.interpreter import Interpreter, Plan, Stopped
 from torchwick.frontend.rebuilding import Finish, Rebuilder
 from torchwick.frontend.resuming import Call, Resumption
 from torchwick.frontend.shortcuts import Check
-from torchwick.frontend.values import NeedsText, Raised, Uncapturable
+from torchwick.frontend.values import NeedsText, Raised, Uncapturable, UsesSubclass
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import BACKWARD, Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
-from torchwick.passes.backward import Tape
+from torchwick.passes.backward import Tape, require_known_offsets
 
 Start = Call | Resumption
 
@@ -130,6 +130,10 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
     vm.tracing.scope.on_guard = lambda condition: _add_late_guard(graph, condition)
     if any(isinstance(tensor, FakeTensor) for tensor in graph.constants.values()):
         raise Unsupported("a tensor was made in a way that cannot be recorded")
+    for kind in filter(is_tensor_subclass, map(type, graph.constants.values())):
+        raise UsesSubclass(kind)
+    if any(node.section == BACKWARD for node in graph.nodes):
+        require_known_offsets(graph)
     check_graph(graph)
     vm.heap.guard_aliasing()
     arguments = [

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor
+from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, is_tensor_subclass
 from torchwick.errors import Unsupported
 from torchwick.frontend import numbers
 from torchwick.frontend.generators import Generator
 from torchwick.frontend.heap import Effect, Heap
 from torchwick.frontend.shadows import Shadows
-from torchwick.frontend.values import MISSING, Counted, Later, NeedsText, Super, is_frozen_class, natively
+from torchwick.frontend.values import MISSING, Counted, Later, NeedsText, Super, UsesSubclass, is_frozen_class, natively
 
 _MRO, _NAMESPACE = vars(type)["__mro__"], vars(type)["__dict__"]
 
@@ -37,6 +37,8 @@ class Classes:
         if kind is FakeTensor:
             older = self._heap.older(value)
             return type(older.value) if older else torch.Tensor
+        if is_tensor_subclass(kind) and self._heap.older(value):
+            raise UsesSubclass(kind)
         if kind is Counted:
             return type(value.iterator)  # type: ignore[attr-defined]
         return types.GeneratorType if kind is Generator else super if kind is Super else kind

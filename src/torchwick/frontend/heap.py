@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchwick import torch_private
-from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
+from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass, require_strided
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import NeedsData, Unsupported
 from torchwick.frontend import numbers
@@ -51,13 +51,16 @@ class Effect(NamedTuple):
 
 
 class Heap:
-    def __init__(self, tracing: Tracing, history: History, takes_wrappers: bool = False) -> None:
+    def __init__(
+        self, tracing: Tracing, history: History, takes_wrappers: bool = False, carries_subclasses: bool = False
+    ) -> None:
         self.guards = Guards()
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}
         self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
         self._tracing, self._history, self._takes_wrappers = tracing, history, takes_wrappers
+        self._carries_subclasses = carries_subclasses
         self._sizes: dict[Any, Any] = {}
         self._older: dict[int, Older] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
@@ -93,7 +96,7 @@ class Heap:
                 guards.require(f"{source.code} is {older.source.code}")
             return older.stand_in
         source = guards.stored(source)
-        if issubclass(type(value), torch.Tensor):
+        if issubclass(type(value), torch.Tensor) and not (self._carries_subclasses and is_tensor_subclass(type(value))):
             return self._adopt_tensor(value, source)
         guards.exact_type(source, type(value))
         return self._register(value, source, self._stand_in(value, source)).stand_in

@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 
+from torchwick import interrupts
 from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.tracing import Tracing
@@ -48,6 +49,7 @@ class Plan:
     defers_text: bool = True  # a number that varies is not put into a string until the string is needed
     is_transformed: bool = False  # `torch.func` is active around the call, and will see the graph's ops
     is_exported: bool = False  # the graph will be captured again, so PyTorch must be able to differentiate its ops
+    carries_subclasses: bool = False  # a tensor subclass may be passed around, and its uses are breaks
     stop_at: int | None = None  # by the clock
     spell_from: int | None = None  # from then on, a break can interrupt any call that `spelling.py` knows
 
@@ -66,7 +68,7 @@ class Interpreter(Machine):
         super().__init__()
         self.plan = plan
         self.tracing = Tracing(Faking(), self.user_location)
-        self.heap = Heap(self.tracing, plan.history, plan.is_transformed)
+        self.heap = Heap(self.tracing, plan.history, plan.is_transformed, plan.carries_subclasses)
         self.peeking = Peeking(
             Faking(folds_literals=True, scope=self.tracing.scope), self.tracing, self.heap, plan.may_peek
         )
@@ -158,6 +160,7 @@ class Interpreter(Machine):
         return reason
 
     def count_step(self) -> None:
+        interrupts.safe_point()
         self._steps += 1
         if self._steps > MOST_STEPS:
             raise Uncapturable(f"it takes more than {MOST_STEPS:,} steps", "Compile the body of its loop instead.")

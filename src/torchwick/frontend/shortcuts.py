@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import collections
 import itertools
+import logging
 import re
 import types
 from collections.abc import Callable, Iterable
@@ -62,13 +63,20 @@ class Check:
             self._wait -= 1
             if self._wait == 0 and pyruntime.compiling.acquire(blocking=False):
                 try:
-                    self._renew(args, kwargs)
-                except Unsupported:  # there is no native code here
-                    self.run = self._in_full
+                    self._renew_if_possible(args, kwargs)
                 finally:
                     pyruntime.compiling.release()
+                    self._wait = self._patience
             self._wait = self._wait or self._patience
         return fetched
+
+    def _renew_if_possible(self, args: Any, kwargs: Any) -> None:
+        with pyruntime.suited_to_compiling():
+            try:
+                self._renew(args, kwargs)
+            except (Unsupported, Exception):  # as where there is no native code. Only speed is lost.
+                logging.getLogger("torchwick").debug("guards will run in full", exc_info=True)
+                self.run = self._in_full
 
     def _renew(self, args: Any, kwargs: Any) -> None:
         variables, old, new = self._in_full(args, kwargs, True), self._snapshot, _Snapshot()

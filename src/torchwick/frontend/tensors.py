@@ -12,12 +12,12 @@ import torch
 
 from torchwick import torch_private
 from torchwick.dispatch.dispatcher import PRIVATE_READERS
-from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
+from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass, require_strided
 from torchwick.dispatch.watching import static_if_need_be
 from torchwick.errors import BranchMismatch, Unsupported
 from torchwick.frontend import numbers
 from torchwick.frontend.plain import snapshot
-from torchwick.frontend.values import Raised, name_of
+from torchwick.frontend.values import Raised, UsesSubclass, name_of
 from torchwick.ir.graph import leaves
 from torchwick.ir.symint import HashableSize, from_torch
 from torchwick.ops import own
@@ -70,6 +70,8 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
             return value
         if numbers.is_varying(value):
             return value
+        if is_tensor_subclass(type(value)):
+            raise UsesSubclass(type(value))
         if isinstance(value, torch.Generator | enum.Enum | type):
             return vm.heap.pin(value)
         raise Unsupported(f"`{name_of(function)}` is given a `{type(value).__name__}` object")
@@ -82,7 +84,23 @@ def call_operator(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) 
         return recorded(vm, lambda: function(args[0], args[1] * factor, *args[2:], **kwargs))
     if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, HashableSize):
         return recorded(vm, lambda: function(*_with_varying_selected(args[0], args[1]), *args[2:]))
+    if torch_private.qualified_name(function).partition("::")[0] not in ("", "aten") and own.needs_autograd(args):
+        return _call_custom_op(vm, function, args, kwargs)
     return recorded(vm, function, *args, **kwargs)
+
+
+def _call_custom_op(vm: Interpreter, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its autograd kernel may turn gradients off and attach a backward, which only the op itself would repeat."""
+    tracing, name = vm.dispatcher.route.tracing, torch_private.qualified_name(op)
+    assert tracing is not None
+    start, result = len(tracing.graph.nodes), recorded(vm, op, *args, **kwargs)
+    nodes = tracing.graph.nodes[start:]
+    whole = [node for node in nodes if torch_private.qualified_name(node.op) == name]
+    if own.needs_autograd(result) and not whole and not all(node.grad_enabled for node in nodes):
+        raise Unsupported(f"`{name}` is made of other ops, and has a gradient of its own")
+    for node in whole:
+        node.grad_enabled = True
+    return result
 
 
 def _is_scaled_by_tensor(args: tuple[Any, ...], factor: Any) -> bool:
@@ -116,6 +134,8 @@ def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
 
 def recorded(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     vm.count_step()
+    for kind in filter(is_tensor_subclass, map(type, leaves(torch.Tensor, (args, kwargs)))):
+        raise UsesSubclass(kind)
     whole = function in PRIVATE_READERS and not own.needs_autograd((args, kwargs))
     try:
         with vm.dispatcher, torch_private.below_autograd() if whole else contextlib.nullcontext():

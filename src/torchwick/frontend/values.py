@@ -93,6 +93,13 @@ class Uncapturable(Unsupported):
     """A break would not help, so the call runs eagerly from here on."""
 
 
+class UsesSubclass(Unsupported):
+    """A tensor subclass may give any op a meaning of its own, so each step that looks at one runs for real."""
+
+    def __init__(self, kind: type) -> None:
+        super().__init__(f"the program uses a `{kind.__name__}`, which is a tensor subclass", "Use plain tensors.")
+
+
 class NextItem(Unsupported):
     """An iterator from before the piece must be advanced for real. That is part of the break that left it behind."""
 

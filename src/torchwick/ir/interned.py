@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from torchwick import interrupts
+
 _live: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
 
@@ -15,5 +17,6 @@ class Interned(type):
         key = (cls, *fields)
         instance = _live.get(key)
         if instance is None:
+            interrupts.safe_point()  # every stage of the back end comes by here
             instance = _live[key] = super().__call__(*fields)
         return instance

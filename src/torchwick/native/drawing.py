@@ -8,12 +8,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable
 
 import numpy
 import torch
 
+from torchwick import pyruntime
 from torchwick.native.codegen.twister import BATCH, DRAWS_PER_BIT, STATE_WORDS, mask_drawer
 from torchwick.native.jit import jit_for
 from torchwick.native.target import Target
@@ -23,7 +23,7 @@ from torchwick.ops.own import OwnOp
 _STATE = numpy.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", STATE_WORDS)])
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5, *[ctypes.c_void_p] * 3)
 _SMALLEST = 2048  # below this, fetching the state costs more than is saved
-_drawing = threading.Lock()  # two threads must not start from one state
+_drawing = pyruntime.brief_lock()  # two threads must not start from one state
 
 
 class NativeDraw(OwnOp):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from torchwick import cache
+from torchwick import cache, interrupts, pyruntime
 from torchwick.native import threads
 from torchwick.native.codegen.builder import Function
 from torchwick.native.target import Target
@@ -19,6 +19,8 @@ from torchwick.native.target import Target
 _PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
 _NUMBER_API = ("PyLong_AsLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
 _METH_FASTCALL = 0x80
+
+_in_llvm = pyruntime.brief_lock(llvm.ffi.lib._lock._lock)  # llvmlite's own, which it holds during each call
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -97,6 +99,7 @@ class Jit:
             needs = sorted({self._homes[name] for name in called if name in self._homes})
             key = hashlib.sha256(f"{self.identity} {names} {needs}".encode()).hexdigest()
             if not self.load(key):
+                interrupts.safe_point()
                 made = _Object(names, needs, object_code(functions, self._machine))
                 cache.keep(key, made.to_bytes())
                 self._link({key: made})
@@ -116,12 +119,14 @@ class Jit:
         return True
 
     def _link(self, objects: dict[str, _Object]) -> None:
-        for made in objects.values():
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(made.code))
-        self._engine.finalize_object()
-        for key, made in objects.items():
-            self._homes.update(dict.fromkeys(made.names, key))
-            self._loaded.add(key)
+        files = [llvm.ObjectFileRef.from_data(made.code) for made in objects.values()]
+        with _in_llvm:
+            for file in files:
+                self._engine.add_object_file(file)
+            self._engine.finalize_object()
+            for key, made in objects.items():
+                self._homes.update(dict.fromkeys(made.names, key))
+                self._loaded.add(key)
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))

@@ -10,13 +10,14 @@ import torch
 
 from torchwick import torch_private
 from torchwick.dispatch import schema
+from torchwick.dispatch.aliasing import possible_inputs
 from torchwick.dispatch.differentiating import is_region
 from torchwick.dispatch.dispatcher import Dispatcher
 from torchwick.dispatch.fake_tensor import FakeTensor, require_strided
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.segments import Edge, Segment, edge_of, edges_from, leaf_behind, segments
 from torchwick.errors import Error, Unsupported
-from torchwick.ir.graph import BACKWARD, Graph
+from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symint import for_torch
 from torchwick.ir.types import TensorType
 
@@ -71,6 +72,7 @@ class Joint:
 def differentiate(tape: Tape) -> Joint:
     tracing = tape.dispatcher.route.tracing
     assert tracing is not None
+    require_known_offsets(tracing.graph)
     with (
         tracing.continued(Faking(folds_literals=True, scope=tracing.scope)),
         torch.inference_mode(False),
@@ -87,6 +89,22 @@ def differentiate(tape: Tape) -> Joint:
             raise Unsupported(f"its backward pass cannot be captured ({error})") from error
         graph = tracing.finish(tracer.tensors[len(tape.inputs) :])
     return Joint(graph, links, tracer.views, forward)
+
+
+def require_known_offsets(graph: Graph) -> None:
+    """`as_strided` and its kin count from the start of a storage. Their gradients take an input to begin there."""
+    counting = [node for node in graph.nodes if node.grad_enabled and _has_absolute_offset(node)]
+    reach = possible_inputs(graph) if counting else {}
+    if any(reach[node.args[0]] for node in counting):
+        cause = "a gradient depends on where an argument lies in its storage, through `as_strided`"
+        raise Unsupported(cause, "Leave out `storage_offset`, or take the view of a clone.")
+
+
+def _has_absolute_offset(node: Node) -> bool:
+    if not torch_private.qualified_name(node.op).startswith("aten::as_strided"):
+        return False
+    place = len(torch_private.schema(node.op).arguments) - 1
+    return schema.argument((place, "storage_offset"), node.args, node.kwargs) is not None
 
 
 class _Tracer:

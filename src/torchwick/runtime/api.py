@@ -8,8 +8,9 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from torchwick.native import workspace
+from torchwick.native import threads, workspace  # noqa: F401  (`threads` must see every fork)
 from torchwick.runtime.backends import BACKENDS
+from torchwick.runtime.foreign import ForeignBackend
 from torchwick.runtime.function import RECOMPILE_LIMIT, Compiler, Settings, Stats, compiled_function, reset_all
 from torchwick.runtime.module import compiled_module
 
@@ -24,7 +25,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: str | ForeignBackend = "native",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     disable: bool = False,
@@ -37,7 +38,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: str | ForeignBackend = "native",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     disable: bool = False,
@@ -49,7 +50,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: str | ForeignBackend = "native",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     disable: bool = False,
@@ -61,20 +62,21 @@ def compile(
         fullgraph: raise `GraphBreak` for a step that cannot be captured, instead of splitting the graph there.
         dynamic: None lets a size or a number vary from its second value on, True from the first, and False never.
         backend: "native" (or "inductor") for machine code; "eager" (or "aot_eager") to run the captured graph on
-            PyTorch's kernels.
+            PyTorch's kernels; or a function that takes an FX module and example inputs, and returns a callable.
         mode: any mode of `torch.compile`. They all give the same code.
         options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly.
             Other keys are ignored, so that options written for `torch.compile` do no harm.
         disable: run eagerly.
     """
+    foreign, backend = (backend, "eager") if callable(backend) else (None, backend)
     if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}: choose one of {', '.join(map(repr, BACKENDS))}")
+        raise ValueError(f"unknown backend {backend!r}: give a function, or one of {', '.join(map(repr, BACKENDS))}")
     if mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}: choose one of {', '.join(map(repr, _MODES))}")
     limit = (options or {}).get("recompile_limit", RECOMPILE_LIMIT)
     if type(limit) is not int or limit < 1:
         raise ValueError(f"the option 'recompile_limit' must be a positive integer, not {limit!r}")
-    settings = Settings(BACKENDS[backend], fullgraph, disable, limit, dynamic)
+    settings = Settings(BACKENDS[backend], fullgraph, disable, limit, dynamic, foreign=foreign)
     return functools.partial(_wrap, settings=settings) if model is None else _wrap(model, settings)
 
 

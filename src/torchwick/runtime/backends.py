@@ -16,7 +16,7 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.dispatch.subgraphs import Staged
-from torchwick.errors import Unsupported, warn
+from torchwick.errors import Unsupported
 from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
@@ -28,6 +28,7 @@ from torchwick.passes.backward import Tape, differentiate
 from torchwick.passes.lowering import lower
 from torchwick.passes.recomputing import with_recomputation
 from torchwick.pysource import FunctionWriter, tuple_of
+from torchwick.runtime.faults import NOT_FAULTS, Faults
 from torchwick.runtime.training import Differentiable
 
 logger = logging.getLogger("torchwick")
@@ -41,6 +42,7 @@ class Tally:
 
     kernels: int = 0
     fallbacks: dict[str, None] = field(default_factory=dict)
+    faults: Faults = field(default_factory=Faults)
 
     def count(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -62,7 +64,7 @@ def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
     replay = functools.cache(lambda: eager_backend(graph, None, tally))
     if _uses_another_device(graph):
         return replay()
-    run = _or_else(replay, lambda: _compile(graph, tape, tally))
+    run = _or_else(replay, lambda: _compile(graph, tape, tally), tally)
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
     if not written:
         return run
@@ -76,15 +78,17 @@ def _uses_another_device(graph: Graph) -> bool:
     return bool(elsewhere) and any(not elsewhere.isdisjoint(node.inputs) for node in graph.nodes)
 
 
-def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner]) -> Runner:
+def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner], tally: Tally) -> Runner:
     try:
         return compile()
     except NoNativeCode as reason:
-        warn(f"compiled graphs run on PyTorch's kernels: {reason.cause}", None, "")
+        tally.faults.warn_once("system", f"compiled graphs run on PyTorch's kernels: {reason.cause}")
     except Unsupported as reason:
         logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
-    except Exception:
-        logger.exception("a graph runs on PyTorch's kernels because of a fault in torchwick, which is worth reporting")
+    except Exception as error:
+        if isinstance(error, NOT_FAULTS) and not tally.faults.is_quiet:
+            raise
+        tally.faults.note(error, "runs on PyTorch's kernels")
     return replay()
 
 
@@ -97,7 +101,7 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
             return _compile_lowered(with_recomputation(lowered) if has_backward else lowered, target, tally)
 
     def compile_part(part: Graph) -> Runner:
-        return _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally))
+        return _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally), tally)
 
     joint = differentiate(tape)
     with withholding_guards(inner_symbols(joint.graph)):
@@ -171,6 +175,7 @@ def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
 
 BACKENDS: dict[str, Backend] = {
     "native": native_backend,
+    "torchwick": native_backend,
     "inductor": native_backend,
     "eager": eager_backend,
     "aot_eager": eager_backend,

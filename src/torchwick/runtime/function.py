@@ -22,15 +22,19 @@ from torchwick.frontend.library.registry import handles
 from torchwick.frontend.rebuilding import Finish
 from torchwick.frontend.resuming import Call, Resumption
 from torchwick.frontend.shortcuts import Check
-from torchwick.frontend.values import NextItem, TailCall
+from torchwick.frontend.values import NextItem, TailCall, UsesSubclass
 from torchwick.frontend.varying import History
 from torchwick.runtime import stance
 from torchwick.runtime.backends import Backend, Tally, as_transaction, eager_backend
+from torchwick.runtime.faults import NOT_FAULTS, Faults
+from torchwick.runtime.foreign import ForeignBackend, hand_over
+from torchwick.torch_private import IS_PROFILING, PROFILER_STATE
 
 logger = logging.getLogger("torchwick")
 
 RECOMPILE_LIMIT = 64
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
+_MOST_IDLE_PIECES = 16  # in a row with no ops between uses of a tensor subclass; it has then spread to every tensor
 _MISSED: Any = object()
 _TRANSFORMED = object()  # the key of a part
 
@@ -58,6 +62,7 @@ class Settings:
     dynamic: bool | None = None
     is_transformed: bool = False  # it serves calls under `torch.func`
     is_quiet: bool = False  # what cannot be captured whole runs eagerly, without a word
+    foreign: ForeignBackend | None = None  # takes the place of `backend`
 
 
 class _Variant(NamedTuple):
@@ -77,6 +82,7 @@ class _Site:
         self.variants: tuple[_Variant, ...] = ()
         self.history = History(dynamic)
         self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
+        self.is_faulty = False  # a compile has failed here, so no more are tried
 
 
 class Compiler:
@@ -91,7 +97,9 @@ class Compiler:
     def reset(self) -> None:
         self._entry = _Site(self.settings.dynamic, trusts_errors=True)
         self._sites: dict[Any, _Site] = {}
-        self._tally = Tally()
+        self._faults = Faults(self._name, self._location, self.settings.fullgraph, self.settings.is_quiet)
+        self._tally = Tally(faults=self._faults)
+        self._idle_pieces = 0
         self._compiles = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
         self._warned: set[tuple[str, Location | None]] = set()
@@ -106,9 +114,12 @@ class Compiler:
         )
         return Stats(*counts, tuple(dict.fromkeys(op for each in every for op in each.fallbacks)))  # type: ignore[call-arg,arg-type]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_profiled: bool = False) -> Any:
         if self.settings.disabled or stance.current() == "force_eager":
             return self.target(*args, **kwargs)
+        if PROFILER_STATE[IS_PROFILING] and not is_profiled:
+            with torch_private.profiled(f"torchwick: {self._name}"):
+                return self.call(args, kwargs, True)
         result = self._enter(self._entry, Call(args, kwargs, self.target))
         while type(result) is Suspension:
             take_one_step(result)
@@ -142,7 +153,8 @@ class Compiler:
         """A transform must see each op, so these graphs are replayed on PyTorch's kernels."""
         if _TRANSFORMED not in self.parts:
             changes: Any = {"backend": eager_backend, "fullgraph": False, "is_quiet": True, "is_transformed": True}
-            self.parts[_TRANSFORMED] = compiled_function(Compiler(self.target, replace(self.settings, **changes)))
+            settings = replace(self.settings, foreign=None, **changes)
+            self.parts.setdefault(_TRANSFORMED, compiled_function(Compiler(self.target, settings)))
         return self.parts[_TRANSFORMED]
 
     def _run(self, variant: _Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
@@ -178,9 +190,12 @@ class Compiler:
         if stance.current() == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
             self._report(None if stance.current() == "eager_on_recompile" else self._at_limit(site, start))
             return start.run_plainly()
+        if site.is_faulty:
+            self._report(None)
+            return start.run_plainly()
         with _compiling:
-            outcome = self._compile(site, start) if site.variants is tried else None
-        if outcome is None:  # another thread has compiled while this one waited
+            outcome = self._compile_or_note(site, start) if site.variants is tried and not site.is_faulty else None
+        if outcome is None:  # it failed, or another thread has compiled while this one waited
             return self._enter(site, start)
         if isinstance(outcome, Raises):
             return self._raise_eagerly(site, outcome, start)
@@ -200,16 +215,24 @@ class Compiler:
         )
         return Unsupported(cause, "Keep that the same between calls, or raise options={'recompile_limit': ...}.")
 
+    def _compile_or_note(self, site: _Site, start: Start) -> _Variant | Raises | None:
+        with torch_private.profiled(f"torchwick compile: {self._name}"), pyruntime.suited_to_compiling():
+            try:
+                return self._compile(site, start)
+            except NOT_FAULTS:
+                raise
+            except Exception as error:
+                site.is_faulty = not self.settings.fullgraph
+                self._faults.note(error, "runs eagerly")
+        return None
+
     def _compile(self, site: _Site, start: Start) -> _Variant | Raises:
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
         speculations = sum(variant.speculates for variant in site.variants)
         may_peek = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
         plan = Plan(site.history, may_peek=may_peek, is_transformed=self.settings.is_transformed)
-        with (
-            pyruntime.suited_to_compiling(),
-            torch_private.saving_hooks_set_aside(),
-            torch_private.transforms_set_aside(),
-        ):
+        plan = replace(plan, carries_subclasses=may_break and self._idle_pieces < _MOST_IDLE_PIECES)
+        with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
             outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
             if isinstance(outcome, Raises):
                 return outcome
@@ -227,7 +250,12 @@ class Compiler:
         if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
             logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
             self._breaks.add((reason.cause, reason.location))
-        run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
+        self._idle_pieces = 0 if outcome.graph.nodes else self._idle_pieces + isinstance(reason, UsesSubclass)
+        if self.settings.foreign:
+            run = hand_over(self.settings.foreign, outcome.graph, [older.value for older in outcome.vm.heap.inputs])
+        else:
+            run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
+        logger.debug("`%s` has compiled a graph of %d ops", self._name, len(outcome.graph.nodes))
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
         return _Variant(
@@ -262,6 +290,7 @@ class Compiler:
             location = reason.location or self._location
             if (key := (reason.cause.partition(";")[0], location)) not in self._warned:
                 self._warned.add(key)
+                logger.info("%s", describe(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy))
                 warn(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
 
     @property
@@ -278,6 +307,9 @@ def reset_all() -> None:
     with _compiling:
         for compiler in list(_all_compilers):
             compiler.reset()
+
+
+torch_private.hidden_from_dynamo(Compiler.call)
 
 
 @handles(Compiler.call)

@@ -13,10 +13,12 @@ import torch
 from torch import fx
 
 from torchwick.dispatch import schema
+from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.subgraphs import Staged
+from torchwick.errors import GuardFailed
 from torchwick.frontend.values import MISSING
 from torchwick.ir import symbolic
-from torchwick.ir.graph import Graph, Node, Value, map_leaves
+from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.structure import flatten
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ops import own
@@ -61,12 +63,16 @@ def _named(name: str, function: Any) -> Any:
 
 
 class _Converter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, checks_sizes: bool = False) -> None:
         self._source, self._graph, self._root = graph, fx.Graph(), torch.nn.Module()
         self._nodes: dict[Value, fx.Node] = {}
         self._symbols: dict[str, Any] = {}
         self._used = dataclasses.replace(graph, guards={}).used_symbols()
         self._cut: set[Value] = set()  # made with gradients off
+        guessed = [node for node in graph.nodes if checks_sizes and not node.subgraphs and not is_covered(node)]
+        self._guessed = {value for node in guessed for value in node.outputs if _may_vary(node, value)}
+        for size in leaves(Symbolic, [value.type.shape for value in self._guessed]):
+            self._used |= size.symbols
 
     def placeholder(self, name: str) -> fx.Node:
         return self._graph.placeholder(name if name.isidentifier() and not keyword.iskeyword(name) else "argument")
@@ -124,7 +130,7 @@ class _Converter:
         self._detach(targets)
         args, kwargs = self.operand((node.args, node.kwargs))
         if isinstance(node.op, Staged):
-            parts = [self._attribute(role, _subgraph_module(part)) for role, part in node.subgraphs.items()]
+            parts = [self._attribute(role, flat_module(part)) for role, part in node.subgraphs.items()]
             invoke = node.op.invoke
             made = self.call(_named(node.op.name, lambda parts, *args: invoke(parts, args)), parts, *args)
         else:
@@ -132,6 +138,9 @@ class _Converter:
                 _named(node.op.name, node.op) if isinstance(node.op, own.OwnOp) else node.op, *args, **kwargs
             )
         self.unpack(node.result, made)
+        for value in filter(self._guessed.__contains__, node.outputs):
+            lowest = [max(size.bounds[0], 0) if isinstance(size, Symbolic) else size for size in value.type.shape]
+            self.call(fx.has_side_effect(_require_shape), *self.operand((value, list(value.type.shape), lowest)))
         if targets and isinstance(node.result, Value):  # it keeps the history that it had
             self._nodes[node.result] = next(iter(targets.values()))
         elif is_cut:
@@ -160,14 +169,24 @@ class _Converter:
         return {name: recorded(known) if callable(known) else known for name, known in symbolic.FUNCTIONS.items()}
 
 
+def _may_vary(node: Node, value: Value) -> bool:
+    return schema.behaviour(node.op).reads_values or any(part.type.is_symbolic for part in (value, *node.inputs))
+
+
 def _is_spelled(leaf: Any) -> bool:
     return _is_literal(leaf) or isinstance(
         leaf, complex | torch.dtype | torch.device | torch.layout | torch.memory_format
     )
 
 
-def _subgraph_module(graph: Graph) -> fx.GraphModule:
-    converter = _Converter(graph)
+def _require_shape(tensor: torch.Tensor, shape: Sequence[int], lowest: Sequence[int]) -> None:
+    if list(tensor.shape) != list(shape) or any(map(operator.lt, shape, lowest)):
+        raise GuardFailed(f"an op gave the sizes {list(tensor.shape)}, which the graph was not captured for")
+
+
+def flat_module(graph: Graph, checks_sizes: bool = False) -> fx.GraphModule:
+    """It takes the graph's inputs and then its symbols. `checks_sizes` is about those that one example showed."""
+    converter = _Converter(graph, checks_sizes)
     parameters = [*graph.inputs, *graph.outer_symbols]
     nodes = [converter.placeholder(f"operand_{number}") for number in range(len(parameters))]
     for parameter, node in reversed(list(zip(parameters, nodes))):  # symbols first, so that none is read again

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from torchwick.frontend.library.registry import handles
 from torchwick.frontend.values import TailCall
 from torchwick.runtime.function import Compiler, Settings, compiled_function
 
+# By the id of the base. A class may hold weights, as a parametrized module's does, so it must be free to go.
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
 
 def compiled_module(module: torch.nn.Module, settings: Settings) -> torch.nn.Module:
     """It shares the module's `__dict__`, so the two never disagree about weights, hooks or mode."""
     base: type = type(module)
-    twin: Any = object.__new__(_compiled_class(base))
+    twin: Any = object.__new__(_classes.get(id(base)) or _classes.setdefault(id(base), _compiled_class(base)))
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "torchwick_compiler", Compiler(module, settings))
     return twin  # type: ignore[no-any-return]
@@ -31,8 +35,10 @@ def _part(compiler: Compiler, key: Any, target: Any) -> Any:
     if part is None or part.torchwick_compiler.target != target:
         is_module = isinstance(target, torch.nn.Module)
         settings = compiler.settings
-        part = compiled_module(target, settings) if is_module else compiled_function(Compiler(target, settings))
-        compiler.parts[key] = part
+        made = compiled_module(target, settings) if is_module else compiled_function(Compiler(target, settings))
+        if part is None:
+            return compiler.parts.setdefault(key, made)  # threads that race must share one
+        part = compiler.parts[key] = made
     return part
 
 
@@ -41,7 +47,6 @@ def _is_method_of(twin: Any, frame: types.FrameType) -> bool:
     return bool(code.co_argcount) and frame.f_locals.get(code.co_varnames[0]) is twin
 
 
-@functools.cache
 def _compiled_class(base: Any) -> type:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.torchwick_compiler.call(args, kwargs)
@@ -69,9 +74,9 @@ def _compiled_class(base: Any) -> type:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return compiled_module, (self.torchwick_compiler.target, self.torchwick_compiler.settings)
 
-    handles(forward)(lambda vm, twin, *args, **kwargs: TailCall(_original(vm, twin, "forward"), args, kwargs))
-    handles(__getattr__)(_original)
-    handles(__setattr__)(lambda vm, *args: TailCall(vm.classes.lookup(base, "__setattr__"), args, {}))
+    handles(forward.__code__)(_call_original)
+    handles(__getattr__.__code__)(_original)
+    handles(__setattr__.__code__)(_set_on_original)
     namespace = {method.__name__: method for method in (__call__, __getattr__, __setattr__, __reduce_ex__)}
     namespace |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace["forward"] = forward
@@ -80,7 +85,16 @@ def _compiled_class(base: Any) -> type:
     return type(base)(base.__name__, (base,), namespace | {"__slots__": ("torchwick_compiler",)})  # type: ignore[no-any-return]
 
 
-def _original(vm: Any, twin: Any, name: str) -> Any:
+def _call_original(vm: Any, method: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return TailCall(_original(vm, method, twin, "forward"), args, kwargs)
+
+
+def _set_on_original(vm: Any, method: Any, *args: Any) -> Any:
+    (base,) = (cell.cell_contents for cell in vm.heap.pin(method).__closure__)
+    return TailCall(vm.classes.lookup(base, "__setattr__"), args, {})
+
+
+def _original(vm: Any, method: Any, twin: Any, name: str) -> Any:
     """Inside a capture, everything is compiled anyway."""
     module = vm.heap.pin(twin).torchwick_compiler.target
     return attributes.get_attribute(vm, vm.heap.adopt(module, Source(vm.heap.guards.constant(module), "")), name)

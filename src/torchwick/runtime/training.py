@@ -165,6 +165,9 @@ class CompiledFunction(torch.autograd.Function):
         return None, *([found[exit] for exit in segment.exits] or [None])
 
 
+torch_private.hidden_from_dynamo(CompiledFunction.backward)
+
+
 def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[Any]:
     return [(tensor.shape, tensor.stride(), tensor.dtype, torch_private.dispatch_keys(tensor)) for tensor in tensors]
 

@@ -8,12 +8,13 @@ import torch
 
 from torchwick import torch_private
 from torchwick.dispatch import hooks
+from torchwick.dispatch.fake_tensor import is_tensor_subclass
 from torchwick.errors import Unsupported
 from torchwick.frontend import attributes, numbers, protocols, tensors
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.modes import AUTOCAST_FUNCTIONS
 from torchwick.frontend.plain import by_value
-from torchwick.frontend.values import MISSING, TailCall, natively
+from torchwick.frontend.values import MISSING, TailCall, UsesSubclass, natively
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
@@ -72,6 +73,8 @@ def autocast(function: Any, vm: Interpreter, *args: Any) -> Any:
 @handles_each(*torch_private.TORCH_FUNCTION_TESTS)
 def has_torch_function(test: Any, vm: Interpreter, *args: Any) -> bool:
     for value in protocols.all_items(vm, args[0]) if test is torch_private.TORCH_FUNCTION_TESTS[0] else args:
+        if is_tensor_subclass(type(value)):
+            raise UsesSubclass(type(value))
         if not isinstance(value, torch.Tensor) and vm.classes.lookup(type(value), "__torch_function__") is not MISSING:
             raise Unsupported(f"a `{type(value).__name__}` overrides PyTorch's functions")
     return False

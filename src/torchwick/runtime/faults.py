@@ -1,0 +1,41 @@
+"""What becomes of a failure inside torchwick, or inside a back end that it was given."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field
+
+from torchwick.errors import Error, Location, TraceWarning, describe, warn
+
+logger = logging.getLogger("torchwick")
+
+# These are meant for the user. A warning is raised when warnings have been made errors.
+NOT_FAULTS = (Error, TraceWarning)
+
+_REMEDY = "The logger `torchwick` has the traceback, at level INFO."
+
+
+@dataclass
+class Faults:
+    """Those of one compiled callable."""
+
+    name: str = "a graph"
+    location: Location | None = None
+    are_raised: bool = False
+    is_quiet: bool = False
+    _told: set[str] = field(default_factory=set)
+
+    def note(self, error: Exception, consequence: str) -> None:
+        cause = f"its compile failed with {type(error).__name__}: {error}"
+        if self.are_raised:
+            remedy = f"Without fullgraph=True it {consequence}."
+            raise Error(describe(f"`{self.name}` cannot run: {cause}", self.location, remedy)) from error
+        level = logging.ERROR if self.is_quiet else logging.INFO
+        logger.log(level, "`%s` %s: %s", self.name, consequence, cause, exc_info=error)
+        if not self.is_quiet:
+            self.warn_once("fault", f"`{self.name}` {consequence}: {cause}", _REMEDY)
+
+    def warn_once(self, kind: str, cause: str, remedy: str = "") -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            warn(cause, self.location, remedy)

@@ -31,6 +31,7 @@ bench: $(VENV)/.installed-bench
 	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/serving.py)
 
 # OpenVINO's dependencies are its telemetry and NumPy, which is there already.
 peers: $(VENV)/.installed-peers

@@ -1,11 +1,13 @@
 """Times `make_graph` beside PyTorch's `make_fx` on BERT-base with a padding mask, each in a process of its own."""
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import statistics
 import time
 
 import torch
+from reporting import duration, report, table
 from workloads import MODELS
 
 REPEATS = 6
@@ -37,15 +39,16 @@ def seconds(tool, mode):
 
 
 def main():
-    print("| Mode | make_fx, first | make_graph, first | Ratio | make_fx, later | make_graph, later | Ratio |")
-    print("| --- " * 7 + "|")
+    rows = []
     for mode in ("fake", "symbolic"):
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
         ) as pool:
             theirs, ours = pool.map(seconds, (make_fx, make_graph), (mode, mode))
-        cells = [f"{slow:.2f} s | {fast:.3f} s | {slow / fast:.1f}x" for slow, fast in zip(theirs, ours)]
-        print(f"| {mode} | {' | '.join(cells)} |")
+        cells = [(duration(slow), duration(fast), f"{slow / fast:.1f}x") for slow, fast in zip(theirs, ours)]
+        rows.append([mode, *itertools.chain(*cells)])
+    columns = ([f"`make_fx`, {when}", f"`make_graph`, {when}", "Ratio"] for when in ("first", "later"))
+    report("capture", table(["Mode", *itertools.chain(*columns)], rows))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import random
 import statistics
-import time
 
 import torch
+from processes import seconds_per_call
+from reporting import duration, report, table
 from workloads import MODELS
 
 import torchwick
@@ -18,12 +19,6 @@ def batch(size, length):
     return ids, torch.ones_like(ids).tril(length - 2)
 
 
-def seconds(run, args):
-    start = time.perf_counter()
-    run(*args)
-    return time.perf_counter() - start
-
-
 @torch.no_grad()
 def main():
     torch.set_num_threads(2)
@@ -35,15 +30,16 @@ def main():
         args = batch(*shape)
         wanted = model(*args)
         assert (symbolic(*args) - wanted).abs().max() <= 1e-4 * wanted.abs().max(), shape
-    print(f"{len(shapes)} shapes in random order took {torchwick.stats(symbolic).compiles} compiles.\n")
-    print("| Batch, length | Static | Symbolic | Ratio |\n| --- | --- | --- | --- |")
+    compiles, rows = torchwick.stats(symbolic).compiles, []
     for shape in TIMED_SHAPES:
         args = batch(*shape)
         static(*args)
-        rounds = [(seconds(static, args), seconds(symbolic, args)) for _ in range(ROUNDS)]
-        fixed, varying = map(statistics.median, zip(*rounds))
+        rounds = [(seconds_per_call(static, args), seconds_per_call(symbolic, args)) for _ in range(ROUNDS)]
         ratio = statistics.median(slow / fast for fast, slow in rounds)
-        print(f"| {shape[0]}, {shape[1]} | {fixed * 1e3:.0f} ms | {varying * 1e3:.0f} ms | {ratio:.2f}x |")
+        times = (duration(statistics.median(column)) for column in zip(*rounds))
+        rows.append([f"{shape[0]}, {shape[1]}", *times, f"{ratio:.2f}x"])
+    summary = f"{len(shapes)} shapes in random order take **{compiles} compiles**."
+    report("sizes", summary, table(["Batch, length", "Static", "Symbolic", "Ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,17 @@ def torch_compile(program, args):
     return torch.compile(program, fullgraph=True)
 
 
+def frozen(program, args):
+    from torch._inductor import config
+
+    config.freezing = True  # what TORCHINDUCTOR_FREEZING=1 sets
+    return torch_compile(program, args)
+
+
+def jit(program, args):
+    return torch.jit.freeze(torch.jit.trace(_AsModule(program).eval(), args, check_trace=False))
+
+
 class _AsModule(torch.nn.Module):
     def __init__(self, program):
         super().__init__()
@@ -62,6 +73,8 @@ def openvino(program, args):
 SYSTEMS = {
     "eager": eager,
     "torch.compile": torch_compile,
+    "frozen": frozen,
+    "jit": jit,
     "onnxruntime": onnxruntime,
     "openvino": openvino,
     "torchwick": torchwick,

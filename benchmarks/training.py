@@ -5,17 +5,14 @@ It also compares the loss with eager's over the first steps from one seed, and m
 
 import argparse
 import contextlib
-import json
-import os
 import pathlib
-import resource
 import statistics
 import sys
 import time
 
 import torch
-from bench import SETTLE_SECONDS, duration, start_process
-from worker import one_round
+from processes import Worker, answering, memory, one_round
+from reporting import duration, report, table
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parent.parent / "examples"))
 SYSTEMS = ("eager", "torch.compile", "torchwick")
@@ -79,56 +76,40 @@ def compiled(step, system):
     return torch.compile(step) if system == "torch.compile" else step
 
 
-def resident_bytes():
-    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
 def serve(workload, system, threads):
     """Answers each line on its standard input: "round", "memory", or a number of steps to take."""
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # libraries print
+    answer = answering()
     torch.set_num_threads(threads)
     step, batch = prepare(workload)
     start = time.perf_counter()
     step = compiled(step, system)
     losses = [float(step(*batch())) for _ in range(WARM_UP_STEPS)]
-    print(json.dumps({"warm_up": time.perf_counter() - start, "losses": losses}), file=answers)
+    answer({"warm_up": time.perf_counter() - start, "losses": losses})
     for request in map(str.strip, sys.stdin):
-        if request == "round":
-            answer = one_round(step, batch())
-        elif request == "memory":
-            answer = {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, "now": resident_bytes()}
+        if request.isdecimal():
+            answer([float(step(*batch())) for _ in range(int(request))])
         else:
-            answer = [float(step(*batch())) for _ in range(int(request))]
-        print(json.dumps(answer), file=answers)
-
-
-def ask(worker, request):
-    time.sleep(SETTLE_SECONDS)
-    print(request, file=worker.stdin)
-    return json.loads(worker.stdout.readline())
+            answer(one_round(step, batch()) if request == "round" else memory())
 
 
 def measure(workload, options):
     print(f"{workload} ...", file=sys.stderr)
     with contextlib.ExitStack() as cleanup:
-        command = [__file__, "--threads", str(options.threads), "--workloads", workload, "--serve"]
-        started = {system: start_process([*command, system], cleanup) for system in options.systems}
-        workers = {system: pair[0] for system, pair in started.items() if pair}
-        results = {system: started[system][1] | {"rounds": []} for system in workers}
-        for system in workers.keys() - {"torch.compile"}:  # whose dropout is its own
-            results[system]["losses"] += ask(workers[system], max(options.steps - WARM_UP_STEPS, 0))
-        for _ in range(options.rounds):
-            for system, worker in workers.items():
-                results[system]["rounds"].append(ask(worker, "round"))
-        for system, worker in workers.items():
-            results[system] |= ask(worker, "memory") | {"steady": statistics.median(results[system]["rounds"])}
-        if workload == "gpt" and "torchwick" in workers and options.long_run:
-            ask(workers["torchwick"], options.long_run)
-            growth = ask(workers["torchwick"], "memory")["now"] - results["torchwick"]["now"]
-            note = f"Over {options.long_run:,} more steps of gpt, memory grew by {growth / 1e6:.1f} MB."
-            results["torchwick"]["growth"] = note
-    return results
+        command = ["training.py", "--threads", options.threads, "--workloads", workload, "--serve"]
+        workers = {system: cleanup.enter_context(Worker([*command, system])) for system in options.systems}
+        if any(worker.failed for worker in workers.values()):
+            sys.exit(1)
+        for system in SYSTEMS[::2]:  # torch.compile draws other masks
+            workers[system].facts["losses"] += workers[system].ask(max(options.steps - WARM_UP_STEPS, 0))
+        rounds = [[worker.ask("round") for worker in workers.values()] for _ in range(options.rounds)]
+        for worker, times in zip(workers.values(), zip(*rounds)):
+            worker.facts |= worker.ask("memory") | {"steady": statistics.median(times)}
+        if workload == "gpt" and options.long_run:
+            ours = workers["torchwick"]
+            ours.ask(options.long_run)
+            growth = (ours.ask("memory")["now"] - ours.facts["now"]) / 1e6
+            ours.facts["growth"] = f" Over {options.long_run:,} more steps of gpt, memory grew by {growth:.1f} MB."
+    return {system: worker.facts for system, worker in workers.items()}
 
 
 def loss_gap(results):
@@ -139,23 +120,20 @@ def speedup(results):
     return min(results[name]["steady"] for name in results if name != "torchwick") / results["torchwick"]["steady"]
 
 
-def print_table(table):
+def report_steps(measured):
     def cells(results, names, show):
         return " / ".join(show(results[name]) if name in results else "-" for name in names)
 
-    header = ["Step", *SYSTEMS, "Speed-up", "Cold start, theirs / ours", "Peak MB, eager / ours", "Loss gap"]
-    rows = [header, ["---"] * len(header)]
-    for workload, results in table.items():
-        steady = [cells(results, [name], lambda result: duration(result["steady"])) for name in SYSTEMS]
-        cold = cells(
-            results, SYSTEMS[1:], lambda result: duration(result["warm_up"] - WARM_UP_STEPS * result["steady"])
-        )
-        peak = cells(results, SYSTEMS[::2], lambda result: f"{result['peak'] / 1e6:.0f}")
-        rows.append([workload, *steady, f"{speedup(results):.2f}x", cold, peak, f"{loss_gap(results):.1e}"])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
-    mean = statistics.geometric_mean(map(speedup, table.values()))
-    print(f"\nSpeed-up is over the faster of eager and torch.compile. Its geometric mean is {mean:.2f}x.")
-    print(*(results["torchwick"].get("growth", "") for results in table.values()))
+    rows = []
+    for workload, results in measured.items():
+        steady = [cells(results, [name], lambda facts: duration(facts["steady"])) for name in SYSTEMS]
+        cold = cells(results, SYSTEMS[1:], lambda facts: duration(facts["warm_up"] - WARM_UP_STEPS * facts["steady"]))
+        peak = cells(results, SYSTEMS[::2], lambda facts: f"{facts['peak'] / 1e6:.0f}")
+        rows.append([workload, *steady, f"**{speedup(results):.2f}x**", cold, peak, f"{loss_gap(results):.0e}"])
+    header = ["Step", *SYSTEMS, "Over the faster", "Cold start, theirs / ours", "Peak MB, eager / ours", "Loss gap"]
+    mean = statistics.geometric_mean(map(speedup, measured.values()))
+    growth = "".join(results["torchwick"].get("growth", "") for results in measured.values())
+    report("training", table(header, rows), f"The geometric mean is **{mean:.2f}x**.{growth}")
 
 
 def main():
@@ -171,12 +149,10 @@ def main():
     if options.serve:
         return serve(options.workloads[0], options.serve, options.threads)
     options.systems = SYSTEMS[::2] if options.without_torch_compile else SYSTEMS
-    table = {workload: measure(workload, options) for workload in options.workloads}
-    if any(len(results) < len(options.systems) for results in table.values()):
-        return 1
-    print_table(table)
+    measured = {workload: measure(workload, options) for workload in options.workloads}
+    report_steps(measured)
     # A ReLU that rounds to the other side of zero sets a ResNet's run on another course, so its gap is only shown.
-    return int(any(not loss_gap(results) <= TOLERANCE for name, results in table.items() if name != "resnet18"))
+    return int(any(not loss_gap(results) <= TOLERANCE for name, results in measured.items() if name != "resnet18"))
 
 
 if __name__ == "__main__":

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from torchwick.ir.index import Index, Var, volume
+from torchwick.ir.index import Index, Var, combine, volume
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symbolic import apply
 from torchwick.native.codegen import blocks, costs, nests, sharing, tiles
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter, cell
+from torchwick.native.codegen.strips import flattened
 from torchwick.native.codegen.tiles import Tile
 from torchwick.native.kernels import Matmul
 from torchwick.native.schedule.binding import rewrite
@@ -34,13 +36,24 @@ _LEAST_SHARED_ROWS = 192  # fewer would not repay packing the same panel again
 _TASKS_PER_THREAD = 4
 
 
+class _Piece(NamedTuple):
+    """A rectangle of one image's result."""
+
+    ranges: dict[Var, Range]  # of two variables that run down it and along it
+    values: dict[Var, Index]  # the kernel's row and column
+    point: list[Index]  # the row and column in the band's sums
+
+
 class BlockedWriter:
     def __init__(self, emitter: Emitter, kernel: Matmul, product: Separated) -> None:
         self._emitter, self._builder, self._kernel, self._product = emitter, emitter.builder, kernel, product
         (rows, columns, depth), dtype = product.sizes, product.dtype
         self._tile = tile = tiles.full_tile(emitter.target, dtype)
         self._width = product.panel_columns
-        self._band = math.lcm(_BAND_ROWS, tile.rows, tile.lanes)
+        self._is_transposed = kernel.place.indices[0].stride(product.columns[-1]) != 1
+        # Small bands let the processor store one's results while it multiplies the next.
+        is_wide = self._is_transposed or product.is_scattered
+        self._band = math.lcm(_BAND_ROWS, tile.rows, tile.lanes) if is_wide else tile.rows
         self._depth = costs.by_locality(product.depth, kernel.factors()[:1])
         square = max(tile.lanes, _SLIVER)
         width = min(self._width, columns) if type(columns) is int else self._width
@@ -50,12 +63,14 @@ class BlockedWriter:
         self._block = most
         if type(depth) is int:  # blocks of about one size
             self._block = math.ceil(depth / math.ceil(depth / most) / square) * square
+        # The processor foresees rows that are runs of memory. Fetching more of them only crowds the same cache sets.
+        self._ahead = 0 if product.left.deep is flattened([var for var in self._depth if var.extent > 1]) else tile.rows
         self._strip_size = self._block * tile.columns
         self._panel = emitter.scratch(self._block * width, dtype)
         kept = self._band if self._is_one_block else apply("min", rows + self._band, _MOST_ROWS + self._band)
         self._sums = emitter.scratch(kept * self._width, dtype)
         self._row_entries = self._band + 2 * tile.rows
-        lengths = 2 * self._band, self._width, *[self._block + blocks.LOOK_AHEAD] * 2
+        lengths = 2 * self._row_entries, self._width, *[self._block + blocks.LOOK_AHEAD] * 2
         self._row_table, self._column_table, *self._depth_tables = (emitter.scratch(n, torch.int64) for n in lengths)
 
     def emit(self, parallel: bool) -> None:
@@ -135,12 +150,12 @@ class BlockedWriter:
         function = builder.refer(blocks.packer(shape.dtype, shape.lanes, shape.columns))
         builder.invoke(function, (*counts, band, self._block * shape.columns), (source, *tables, out))
 
-    def _left(self, rows: Range, depth: Integer, limit: Integer) -> tuple[str, ...]:
+    def _left(self, rows: Range, depth: Integer) -> tuple[str, ...]:
         """Where a band of the left operand lies, and its two tables."""
         builder, tile, factor, variables = self._builder, self._tile, self._product.left, self._product.rows
         tables = self._row_table, self._depth_tables[0]
         if not self._product.is_scattered:
-            self._fill({self._row_table: factor.across}, variables, (rows[0], limit), self._row_entries)
+            self._fill({self._row_table: factor.across}, variables, (rows[0], volume(variables)), self._row_entries)
             return self._emitter.pointer(factor.source, factor.base, tile.dtype), *tables
         count = builder.divide_up(builder.integer("sub", rows[1], rows[0]), tile.rows)
         with builder.loop(0, count) as sliver:
@@ -159,22 +174,22 @@ class BlockedWriter:
         self._pack(product.right, product.columns[-1], (width, depth), tables, self._panel, tile)
         with builder.loop(*rows, self._band) as band:
             stop = builder.integer("min", builder.integer("add", band.counter, self._band), rows[1])
-            height, left = builder.integer("sub", stop, band.counter), self._left((band.counter, stop), depth, rows[1])
+            height, left = builder.integer("sub", stop, band.counter), self._left((band.counter, stop), depth)
             above = 0 if self._is_one_block else builder.integer("sub", band.counter, rows[0])
             sums = emitter.part_of(self._sums, builder.integer("mul", above, self._width), tile.dtype)
             function = builder.refer(blocks.multiplier(tile, self._width))
-            builder.invoke(function, (height, width, depth, start, self._strip_size), (*left, self._panel, sums))
+            builder.invoke(
+                function, (height, width, depth, start, self._strip_size, self._ahead), (*left, self._panel, sums)
+            )
             with builder.when(builder.compare("sle", remaining, self._block)):
                 self._apply_tail(sums, (band.counter, stop), columns)
 
-    def _apply_tail(self, sums: str, rows: Range, columns: Range) -> None:
-        """One image at a time, where images were joined, since only then is the result a run of memory."""
-        emitter, builder, product = self._emitter, self._builder, self._product
-        values: dict[Var, Index] = {}
-        ranges: dict[Var, Range] = {}
-        places = []
+    @contextlib.contextmanager
+    def _pieces(self, rows: Range, columns: Range) -> Iterator[_Piece]:
+        """Loops over the images that were joined, since only within one is the result a run of memory."""
+        emitter, builder, piece = self._emitter, self._builder, _Piece({}, {}, [])
         with contextlib.ExitStack() as loops:
-            for (*outer, side), (start, stop) in ((product.rows, rows), (product.columns, columns)):
+            for (*outer, side), (start, stop) in ((self._product.rows, rows), (self._product.columns, columns)):
                 origin: Integer = 0
                 if outer:
                     images = builder.integer("sdiv", start, side.extent), builder.divide_up(stop, side.extent)
@@ -185,9 +200,24 @@ class BlockedWriter:
                 end = builder.integer("min", builder.integer("sub", stop, origin), side.extent)
                 # It counts from zero, because a vectorised loop must start at a multiple of its lanes.
                 step = Var(f"{side.text}_step", side.extent)
-                ranges[step] = 0, builder.integer("sub", end, first)
-                values[side] = step.index + emitter.name(first, f"{side.text}_first", side.extent)
-                places.append(step.index + emitter.name(skipped, f"{side.text}_skipped", volume([*outer, side])))
-            result = cell(sums, places[0] * self._width + places[1], product.dtype)
+                piece.ranges[step] = 0, builder.integer("sub", end, first)
+                piece.values[side] = step.index + emitter.name(first, f"{side.text}_first", side.extent)
+                piece.point.append(step.index + emitter.name(skipped, f"{side.text}_skipped", volume([*outer, side])))
+            yield piece
+
+    def _apply_tail(self, sums: str, rows: Range, columns: Range) -> None:
+        emitter, builder, (dtype, _, _, lanes, _) = self._emitter, self._builder, self._tile
+        pitches = self._width, 1
+        if self._is_transposed:  # first, so that what else the tail reads is a run of memory too
+            counts, pitches = [builder.integer("sub", stop, start) for start, stop in (rows, columns)], (1, self._band)
+            source, sums = sums, emitter.scratch(self._width * self._band, dtype)
+            function = builder.refer(blocks.transposer(dtype, lanes, self._width, self._band))
+            builder.invoke(function, counts, (source, sums))
+        with self._pieces(rows, columns) as (ranges, values, point):
+            result = cell(sums, combine(point, pitches), dtype)
             tail = rewrite(self._kernel, lambda part: result if part.op == "dot" else part, values)
-            nests.store_all(emitter, ranges, tail.place, tail.value, self._tile.lanes)
+            down, along = ranges
+            nest = nests.Nest([down, along], along, emitter.lanes_for(along, lanes))
+            if self._is_transposed:
+                nest = nests.plan_nest(emitter, [down, along], tail.place, tail.value, lanes)
+            nests.emit_nest(emitter, nest, tail.place, tail.value, ranges)

@@ -61,8 +61,11 @@ def _tile_multiplier(tile: Tile, rows: int, vectors: int, pitch: int) -> Functio
 
 @functools.cache
 def multiplier(tile: Tile, pitch: int) -> Function:
-    """Multiplies some rows by a packed panel. `across` must go on for two tiles past the last row."""
-    integers = [f"i64 %{name}" for name in ("rows", "columns", "depth", "adds", "strip_size")]
+    """Multiplies some rows by a packed panel, and fetches those `ahead` further down, at most one tile.
+
+    `across` must go on for two tiles past the last row.
+    """
+    integers = [f"i64 %{name}" for name in ("rows", "columns", "depth", "adds", "strip_size", "ahead")]
     builder = Builder([*integers, *(f"ptr %{name}" for name in ("left", "across", "deep", "panel", "out"))])
     element, short = register_type(tile.dtype), tile.rows - _SHORT_TILE_SAVES
     full, shorter = (builder.refer(_tile_multiplier(tile, rows, tile.vectors, pitch)) for rows in (tile.rows, short))
@@ -77,8 +80,8 @@ def multiplier(tile: Tile, pitch: int) -> Function:
                 narrower = builder.refer(_tile_multiplier(tile, tile.rows, vectors, pitch))
                 chosen = builder.choose(builder.compare("sle", width, vectors * tile.lanes), narrower, chosen, "ptr")
             # Each strip takes its turn to fetch one of the next tile's rows.
-            turn = builder.integer("sub", 2 * tile.rows - 1, builder.integer("srem", strip.counter, tile.rows))
-            upcoming = builder.offset(element, "%left", _entry(builder, across, turn))
+            turn = builder.integer("sub", tile.rows - 1, builder.integer("srem", strip.counter, tile.rows))
+            upcoming = builder.offset(element, "%left", _entry(builder, across, builder.integer("add", turn, "%ahead")))
             packed = builder.offset(element, "%panel", builder.integer("mul", strip.counter, "%strip_size"))
             pointers = "%left", across, "%deep", packed, builder.offset(element, out, first), upcoming
             builder.invoke(chosen, ("%depth", "%adds"), pointers)
@@ -183,3 +186,21 @@ def packer(dtype: torch.dtype, lanes: int, pitch: int) -> Function:
             ):
                 square.gather()
     return builder.finish("pack")
+
+
+@functools.cache
+def transposer(dtype: torch.dtype, lanes: int, source_pitch: int, pitch: int) -> Function:
+    """out[j, r] = source[r, j], in whole squares."""
+    builder, element = Builder(["i64 %rows", "i64 %columns", "ptr %source", "ptr %out"]), register_type(dtype)
+    type = vector(element, lanes)
+
+    def lines(matrix: str, step: int, row: str, column: str) -> list[str]:
+        corner = builder.offset(element, matrix, builder.integer("add", builder.integer("mul", row, step), column))
+        return [builder.offset(element, corner, line * step) for line in range(lanes)]
+
+    with builder.loop(0, "%rows", lanes) as row, builder.loop(0, "%columns", lanes) as column:
+        sources = lines("%source", source_pitch, row.counter, column.counter)
+        square = tiles.transposed(builder, element, [builder.emit(f"load {type}, ptr {line}") for line in sources])
+        for line, value in zip(lines("%out", pitch, column.counter, row.counter), square):
+            builder.do(f"store {type} {value}, ptr {line}")
+    return builder.finish("transpose")

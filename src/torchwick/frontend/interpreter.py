@@ -46,6 +46,8 @@ class Plan:
     history: History = field(default_factory=History)
     may_peek: bool = True  # values may be read from tensors, to serve as examples
     defers_text: bool = True  # a number that varies is not put into a string until the string is needed
+    is_transformed: bool = False  # `torch.func` is active around the call, and will see the graph's ops
+    is_exported: bool = False  # the graph will be captured again, so PyTorch must be able to differentiate its ops
     stop_at: int | None = None  # by the clock
     spell_from: int | None = None  # from then on, a break can interrupt any call that `spelling.py` knows
 
@@ -64,7 +66,7 @@ class Interpreter(Machine):
         super().__init__()
         self.plan = plan
         self.tracing = Tracing(Faking(), self.user_location)
-        self.heap = Heap(self.tracing, plan.history)
+        self.heap = Heap(self.tracing, plan.history, plan.is_transformed)
         self.peeking = Peeking(
             Faking(folds_literals=True, scope=self.tracing.scope), self.tracing, self.heap, plan.may_peek
         )
@@ -83,6 +85,7 @@ class Interpreter(Machine):
         self.exits: list[int] | None = None  # once something has gone wrong: where a capture could stop short of it
         self.spell_from: int | None = None  # and from when spelling out would let it stop nearer to the cause
         self.spells_out = False
+        self.has_custom_functions = False
         self.catches = False  # whether the program has `except` clauses of its own
         self._clock = self._steps = self._depth = 0
 
@@ -182,6 +185,8 @@ def _can_be_rebuilt(frame: Frame) -> bool:
 
 def _is_plumbing(frame: Frame, reason: Unsupported, with_modules: bool) -> bool:
     file = frame.code.co_filename
+    if frame.code is torch.nn.parallel.DistributedDataParallel.forward.__code__:  # the user's whole model is inside
+        return False
     if file == iterators.__file__:  # beside the native iterator that it cannot advance, it may wrap a generator
         return not isinstance(reason, NextItem)
     return file.startswith(_NUMPY) or (is_library(file) and (with_modules or not file.startswith(_MODULES)))

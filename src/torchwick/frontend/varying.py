@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from typing import Any
 
+import numpy
 import torch
 
 from torchwick.ir.types import TensorType, dense_strides
 
 LARGEST_INT = 2**62
+# Schedulers change it, often only after many steps. Waiting for that would cost one more compile.
+_LEARNING_RATE = re.compile(r"param_groups\[-?\d+\]\.lr$")
 
 
 class History:
@@ -35,10 +39,15 @@ class History:
 
     def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
         """A float of zero or NaN never does, since equality cannot guard it."""
+        if type(value) in (float, numpy.float64) and self.dynamic is not False and _LEARNING_RATE.search(label):
+            return bool(0 < abs(value) < math.inf)
         if type(value) not in (int, float) or not label or label.endswith("()"):
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
+
+    def takes_gradients(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad
 
     def tensor_type(self, label: str, tensor: torch.Tensor, symbol: Any) -> TensorType | None:
         """None if nothing about it varies. `symbol(key, example, reader)` gives the same symbol for the same key.

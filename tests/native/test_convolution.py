@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from oracle import assert_compiled, assert_same, cases, check_native
 
 import torchwick
+from torchwick.ops.table import DECOMPOSITIONS, INTERNAL
 
 aten = torch.ops.aten
 
@@ -113,3 +114,23 @@ def test_products_of_a_backward_pass(sizes, each_vector_shape):
 
     a, b = whole_numbers(rows, depth), whole_numbers(depth, columns)
     check_native(products, a, b, a.t().contiguous(), b.t().contiguous())
+
+
+def test_max_pooling_picks_the_same_positions_among_ties_and_nans():
+    x = whole_numbers(2, 3, 9, 19)
+    x[x == 3], x[x < 0] = torch.nan, -torch.inf
+    check_native(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), x)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_primitives_also_run_on_pytorchs_kernels(transposed):
+    convolve = with_gradients(2, 1, 1, 2, rank=2, transposed=transposed)
+    pool = pooling_gradients(3, 2, 1, 1, True)
+    arguments = whole_numbers(2, 4, 7, 9), whole_numbers(4, 2, 3, 3), whole_numbers(4)
+
+    def run(x, w, bias):
+        return convolve(x, w, bias), pool(x)
+
+    graph = torchwick.make_graph(run, decompositions={op: DECOMPOSITIONS[op] for op in INTERNAL})(*arguments)
+    assert {"torchwick.interleave", "torchwick.route"} <= set(graph.ops())
+    assert_same(graph(*arguments), run(*arguments))

@@ -51,7 +51,6 @@ class BlockedWriter:
         self._tile = tile = tiles.full_tile(emitter.target, dtype)
         self._width = product.panel_columns
         self._is_transposed = kernel.place.indices[0].stride(product.columns[-1]) != 1
-        # Small bands let the processor store one's results while it multiplies the next.
         is_wide = self._is_transposed or product.is_scattered
         self._band = math.lcm(_BAND_ROWS, tile.rows, tile.lanes) if is_wide else tile.rows
         self._depth = costs.by_locality(product.depth, kernel.factors()[:1])
@@ -64,7 +63,8 @@ class BlockedWriter:
         if type(depth) is int:  # blocks of about one size
             self._block = math.ceil(depth / math.ceil(depth / most) / square) * square
         # The processor foresees rows that are runs of memory. Fetching more of them only crowds the same cache sets.
-        self._ahead = 0 if product.left.deep is flattened([var for var in self._depth if var.extent > 1]) else tile.rows
+        is_run = product.left.deep is flattened([var for var in self._depth if var.extent > 1])
+        self._ahead = 0 if is_run or product.is_scattered else tile.rows
         self._strip_size = self._block * tile.columns
         self._panel = emitter.scratch(self._block * width, dtype)
         kept = self._band if self._is_one_block else apply("min", rows + self._band, _MOST_ROWS + self._band)
@@ -126,9 +126,8 @@ class BlockedWriter:
             position = builder.integer("min", builder.integer("add", within[0], entry.counter), last)
             nests.bind_flat(self._emitter, variables, position)
             for table, offset in tables.items():
-                builder.do(
-                    f"store i64 {self._emitter.index(offset)}, ptr {builder.offset('i64', table, entry.counter)}"
-                )
+                place = builder.offset("i64", table, entry.counter)
+                builder.do(f"store i64 {self._emitter.index(offset)}, ptr {place}")
 
     def _fill_depth_tables(self, start: Integer) -> None:
         tables = dict(zip(self._depth_tables, (self._product.left.deep, self._product.right.deep)))
@@ -172,17 +171,21 @@ class BlockedWriter:
         depth, width = builder.integer("min", remaining, self._block), builder.integer("sub", columns[1], columns[0])
         tables = self._column_table, self._depth_tables[1]
         self._pack(product.right, product.columns[-1], (width, depth), tables, self._panel, tile)
+        function = builder.refer(blocks.multiplier(tile, self._width))
+        # A tile at a time lets the processor store one's results while it multiplies the next.
+        step = self._band if self._is_transposed else tile.rows
         with builder.loop(*rows, self._band) as band:
-            stop = builder.integer("min", builder.integer("add", band.counter, self._band), rows[1])
-            height, left = builder.integer("sub", stop, band.counter), self._left((band.counter, stop), depth)
-            above = 0 if self._is_one_block else builder.integer("sub", band.counter, rows[0])
-            sums = emitter.part_of(self._sums, builder.integer("mul", above, self._width), tile.dtype)
-            function = builder.refer(blocks.multiplier(tile, self._width))
-            builder.invoke(
-                function, (height, width, depth, start, self._strip_size, self._ahead), (*left, self._panel, sums)
-            )
-            with builder.when(builder.compare("sle", remaining, self._block)):
-                self._apply_tail(sums, (band.counter, stop), columns)
+            end = builder.integer("min", builder.integer("add", band.counter, self._band), rows[1])
+            left, across, deep = self._left((band.counter, end), depth)
+            with builder.loop(band.counter, end, step, is_entered=True) as top:
+                stop = builder.integer("min", builder.integer("add", top.counter, step), end)
+                above = 0 if self._is_one_block else builder.integer("sub", top.counter, rows[0])
+                sums = emitter.part_of(self._sums, builder.integer("mul", above, self._width), tile.dtype)
+                own = builder.offset("i64", across, builder.integer("sub", top.counter, band.counter))
+                counts = builder.integer("sub", stop, top.counter), width, depth, start, self._strip_size, self._ahead
+                builder.invoke(function, counts, (left, own, deep, self._panel, sums))
+                with builder.when(builder.compare("sle", remaining, self._block)):
+                    self._apply_tail(sums, (top.counter, stop), columns)
 
     @contextlib.contextmanager
     def _pieces(self, rows: Range, columns: Range) -> Iterator[_Piece]:

@@ -1,6 +1,8 @@
 import torch
-from oracle import scenario
+from oracle import assert_same, scenario
 from torch import nn
+
+import torchwick
 
 
 def gradients(module):
@@ -67,3 +69,21 @@ def test_inference_mode(wrap):
     with torch.inference_mode():
         result = wrap(nn.Linear(4, 4))(torch.randn(2, 4))
     return result, result.is_inference()
+
+
+def test_nested_branches_with_dropout_have_a_native_backward():
+    layer, x, seen = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)), torch.randn(40, 64, requires_grad=True), []
+
+    def sometimes(x):
+        if torch.rand(()) < 0.8:
+            x = layer(x) if torch.rand(()) < 0.5 else x * 2
+        return x + 1
+
+    compiled = torchwick.compile(sometimes, fullgraph=True)
+    for run in (sometimes, compiled):
+        torch.manual_seed(0)
+        steps = [torch.autograd.grad(run(x).square().sum(), [x, layer[0].bias], allow_unused=True) for _ in range(12)]
+        seen.append((steps, torch.rand(1)))
+    assert_same(*seen, rtol=1e-4, atol=1e-4)
+    assert {grads[1] is None for grads in steps} == {True, False}
+    assert not any("mm" in op for op in torchwick.stats(compiled).fallbacks)

@@ -6,10 +6,12 @@ The backward of a branch is another branch, which recomputes. That of a loop run
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from torchwick import torch_private
 from torchwick.dispatch import dispatcher, schema
@@ -87,18 +89,20 @@ class RegionFunction(torch.autograd.Function):
 
         def pull(function: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
             def pulled(*given: Any) -> tuple[Any, ...]:
-                found = _pullback(function, wanted, given[: len(args)], given[len(args) :])
+                reports = is_recorded and ctx.reports_use
+                found, uses = _pullback(function, wanted, given[: len(args)], given[len(args) :], reports)
                 if not is_recorded:
                     return found
-                doubtful.update(edge for edge, grad in enumerate(found) if grad is None)
-                flags = [torch.tensor([grad is not None for grad in found])] if ctx.reports_use else []
+                doubtful.update(edge for edge, use in enumerate(uses) if use is not True)
+                flags = [_as_flags(uses)] if reports else []
                 filled = (torch.zeros_like(given[p]) if grad is None else grad for p, grad in zip(wanted, found))
                 return *(grad.contiguous() for grad in filled), *flags
 
             return pulled
 
-        if ctx.backward_of_parts is not None and ctx.state is None:
-            found = ctx.backward_of_parts(ctx.region, pull, args, grads)
+        if ctx.backward_of_parts is not None:
+            with _drawing_from(ctx.state):
+                found = ctx.backward_of_parts(ctx.region, pull, args, grads)
         else:
             doubtful.update(range(len(wanted)))
             found = Pullback(ctx.region, pull(ctx.region.run), wanted, ctx.reports_use)(ctx.state, *args, *grads)
@@ -121,18 +125,53 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _pullback(function: Callable[..., Any], wanted: list[int], args: Args, grads: Args) -> tuple[Any, ...]:
-    """Runs the function again, and differentiates it."""
+def _as_flags(uses: list[Any]) -> torch.Tensor:
+    if all(type(use) is bool for use in uses):
+        return torch.tensor(uses)
+    return torch.stack([torch.full((), use) if type(use) is bool else use for use in uses])
+
+
+def _pullback(
+    function: Callable[..., Any], wanted: list[int], args: Args, grads: Args, reports: bool
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """Runs the function again, and differentiates it. Also says whether each gradient is eager's, or a filler."""
     keeps_history, given = torch.is_grad_enabled(), list(args)
     with torch.enable_grad():
         for position in wanted:
             arg = args[position]
             given[position] = aten.alias(arg) if arg.requires_grad else arg.detach().requires_grad_()
-        results = filter(_is_continuous, function(*given))
-        pairs = [(result, grad) for result, grad in zip(results, grads) if result.requires_grad]
-    if not pairs:
-        return (None,) * len(wanted)
-    return torch_private.gradients(*zip(*pairs), tuple(given[position] for position in wanted), keeps_history)  # type: ignore[call-arg,arg-type]
+        pairs = zip(filter(_is_continuous, function(*given)), grads)
+        results, seeds = tuple(zip(*(pair for pair in pairs if pair[0].requires_grad))) or ((), ())
+        inputs = tuple(given[position] for position in wanted)
+        ends = [get_gradient_edge(tensor).node for tensor in inputs] if reports else []
+        roots = {get_gradient_edge(result).node for result in results} if reports else set()
+    callers = _callers(roots, set(ends))
+    for region in filter(is_region, callers):
+        region.reports_use = True
+    found = torch_private.gradients(results, seeds, inputs, keeps_history) if results else (None,) * len(wanted)
+
+    @functools.cache
+    def use(node: Any) -> Any:
+        ways = [_both(use(caller), caller.used[edge] if is_region(caller) else True) for caller, edge in callers[node]]
+        return True if node in roots or any(way is True for way in ways) else functools.reduce(torch.logical_or, ways)
+
+    return found, [grad is not None and (not reports or use(ends[place])) for place, grad in enumerate(found)]
+
+
+def _both(first: Any, second: Any) -> Any:
+    return second if first is True else first if second is True else first & second
+
+
+def _callers(roots: set[Any], ends: set[Any]) -> dict[Any, list[tuple[Any, int]]]:
+    """For each node of autograd's, those that lead to it, each with the number of its edge."""
+    callers: dict[Any, list[tuple[Any, int]]] = {root: [] for root in roots}
+    pending = list(roots - ends)
+    while pending:
+        node = pending.pop()
+        for edge, following in enumerate(part for part, _ in node.next_functions if part is not None):
+            pending += [] if following in callers or following in ends else [following]
+            callers.setdefault(following, []).append((node, edge))
+    return callers
 
 
 class Pullback(schema.Region):
@@ -154,7 +193,12 @@ class Pullback(schema.Region):
 
 @contextlib.contextmanager
 def _drawing_from(state: torch.Tensor | None) -> Iterator[None]:
-    with torch.random.fork_rng([], enabled=state is not None):
+    """Through ops of our own, so that it holds in a graph too."""
+    present = None if state is None else own.random_state()
+    try:
         if state is not None:
-            torch.set_rng_state(state)
+            own.set_random_state(state)
         yield
+    finally:
+        if present is not None:
+            own.set_random_state(present)

@@ -151,7 +151,7 @@ def types_without_rule(call: Call, frugal: bool) -> Any:
     op, args, _ = call
     if op is own.random_state:
         return TensorType.of(own.random_state.run())
-    if op is own.expect:
+    if op is own.expect or op is own.set_random_state:
         return None
     masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, args[1:]))
     if behaviour(op).reads_values and (op is not aten.index.Tensor or masks):

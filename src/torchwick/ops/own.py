@@ -119,6 +119,11 @@ def random_state() -> torch.Tensor:
 
 
 @opaque_op
+def set_random_state(state: torch.Tensor) -> None:
+    torch.set_rng_state(state)
+
+
+@opaque_op
 def check(holds: torch.Tensor) -> None:
     """Fails the whole graph, whose caller then lets eager raise the proper error."""
     if not holds:

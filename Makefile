@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-decoder test-pythons lint bench peers conformance fuzz
+.PHONY: demo test test-decoder test-pythons test-latest memory lint bench peers conformance fuzz
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ test-decoder:
 test-pythons:
 	tools/on_pythons.sh interpreter "$(PYTHONS)" \
 		$(or $(ARGS),tests/decoder tests/frontend tests/runtime tests/capture tests/test_models.py)
+
+# Not part of CI either: it takes whichever PyTorch is newest today.
+test-latest:
+	tools/on_pythons.sh latest $(lastword $(PYTHONS)) $(ARGS)
+
+memory: $(VENV)/.installed-dev
+	$(BIN)/python tests/hardening/memory.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

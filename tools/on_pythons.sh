@@ -3,6 +3,7 @@
 #
 #   tools/on_pythons.sh decoder "3.11 3.14"                  the decoder's tests, on bare interpreters
 #   tools/on_pythons.sh interpreter "3.11 3.14" ARGUMENT...  pytest, with PyTorch
+#   tools/on_pythons.sh latest 3.14 ARGUMENT...              the same, in a new environment with the newest PyTorch
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -48,7 +49,7 @@ make_environment() {
         echo "Taking PyTorch for Python $version from pip, which may download several GB." >&2
         python=$(find_python "$version") && "$python" -m venv --clear "$folder" || return
     fi
-    "$folder/bin/python" -m pip install --quiet --editable '.[demo]' expecttest hypothesis pytest
+    "$folder/bin/python" -m pip install --quiet --editable '.[dev]'
 }
 
 test_decoder() {
@@ -63,6 +64,11 @@ test_interpreter() {
         make_environment "$version" "$folder" && touch "$folder/.installed" || return
     fi
     "$folder/bin/python" -c "import torch; print('PyTorch', torch.__version__)" && "$folder/bin/python" -m pytest "$@"
+}
+
+test_latest() {
+    rm -f "$environments/torch-$1/.installed"
+    test_interpreter "$@"
 }
 
 failed=

@@ -1,5 +1,6 @@
 """Checks that memory is flat over many calls, and over many models that are compiled and dropped."""
 
+import ctypes
 import gc
 import os
 import pathlib
@@ -19,6 +20,7 @@ class Usage(NamedTuple):
 
 def usage():
     gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # what is free, but not yet given back, is no leak
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     return Usage(pages * os.sysconf("SC_PAGE_SIZE") / 1e6, sys.getallocatedblocks())
 
@@ -68,7 +70,7 @@ def over_models(count):
 
 def is_flat(grown, count):
     """Nothing is left behind each time, beyond a few blocks in CPython's own tables."""
-    return grown.megabytes < 16 and grown.blocks < 500 + count // 100
+    return grown.megabytes < 8 and grown.blocks < 500 + count // 100
 
 
 if __name__ == "__main__":

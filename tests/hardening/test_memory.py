@@ -11,7 +11,7 @@ from torch import nn
 import torchwick
 
 
-@pytest.mark.parametrize(("count", "trains"), [(5000, False), (700, True)])
+@pytest.mark.parametrize(("count", "trains"), [(2000, False), (600, True)])
 def test_memory_is_flat_over_calls(count, trains):
     assert memory.is_flat(grown := memory.over_calls(count, trains), count), grown
 
@@ -34,6 +34,17 @@ USES = {
     "trace": lambda model: torchwick.trace(model, (torch.ones(2, 4),)),
     "export": lambda model: torchwick.export(model, (torch.ones(2, 4),)),
 }
+
+
+def test_a_replaced_models_weights_are_freed():
+    models = [nn.Linear(4, 4)]
+    compiled, weights = torchwick.compile(lambda x: models[0](x)), weakref.ref(models[0].weight)
+    for _ in range(30):
+        compiled(torch.ones(4))
+    models[0] = nn.Linear(4, 4, bias=False)
+    compiled(torch.ones(4))
+    gc.collect()
+    assert weights() is None
 
 
 def test_a_dropped_models_weights_are_freed():

@@ -169,6 +169,8 @@ class Functionalizing:
         cell, type, whole = alias.cell, target.tensor_type, alias.cell.original.tensor_type
         if whole.may_overlap or type.may_overlap or whole.offset or whole.conj or whole.neg:
             raise Unsupported("a write goes to a tensor whose elements share memory")
+        if cell.reinterpreted:
+            raise Unsupported("memory is written while it is also seen as another dtype or layout")
         if cell.is_shared:
             raise Unsupported("a write goes to a tensor that a branch or a loop may have passed on")
         cell.counts_writes |= not alias.through_data

@@ -58,6 +58,11 @@ class Check:
     def __call__(self, args: Any, kwargs: Any) -> Any:
         return self.run(args, kwargs)
 
+    def let_go(self) -> None:
+        """A snapshot keeps what it watches alive. If that has changed, it may be a model that has been replaced."""
+        if self._snapshot.rechecked or self._snapshot.changed():
+            self.run, self._wait, self._snapshot = self._slowly, _FIRST_SNAPSHOT, _Snapshot()
+
     def _slowly(self, args: Any, kwargs: Any) -> Any:
         if (fetched := self._in_full(args, kwargs)) is not None:
             self._wait -= 1

@@ -16,7 +16,7 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.dispatch.subgraphs import Staged
-from torchwick.errors import Unsupported
+from torchwick.errors import TraceWarning, Unsupported
 from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
@@ -86,7 +86,7 @@ def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner], tally:
     except Unsupported as reason:
         logger.info("a graph runs on PyTorch's kernels: %s", reason.cause)
     except Exception as error:
-        if isinstance(error, NOT_FAULTS) and not tally.faults.is_quiet:
+        if isinstance(error, NOT_FAULTS if tally.faults.are_raised else TraceWarning):  # from a part of this graph
             raise
         tally.faults.note(error, "runs on PyTorch's kernels")
     return replay()

@@ -25,7 +25,7 @@ class Faults:
     is_quiet: bool = False
     _told: set[str] = field(default_factory=set)
 
-    def note(self, error: Exception, consequence: str) -> None:
+    def note(self, error: BaseException, consequence: str) -> None:
         cause = f"its compile failed with {type(error).__name__}: {error}"
         if self.are_raised:
             remedy = f"Without fullgraph=True it {consequence}."

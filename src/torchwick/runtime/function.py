@@ -221,7 +221,7 @@ class Compiler:
                 return self._compile(site, start)
             except NOT_FAULTS:
                 raise
-            except Exception as error:
+            except (Exception, Unsupported) as error:
                 site.is_faulty = not self.settings.fullgraph
                 self._faults.note(error, "runs eagerly")
         return None
@@ -240,6 +240,8 @@ class Compiler:
             if type(start) is Resumption:  # the capture's garbage holds the frames' values, and so delays their cleanup
                 del outcome
                 gc.collect(0)
+        for earlier in site.variants:
+            earlier.check.let_go()
         site.variants = (variant, *site.variants)
         return variant
 

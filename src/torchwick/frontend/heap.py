@@ -136,9 +136,8 @@ class Heap:
 
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             self.guards.exact_type(source, type(tensor))
-            raise Uncapturable(
-                f"`{source.label}` is a {type(tensor).__name__}, and tensor subclasses cannot be captured"
-            )
+            subject = "a value" if ".stack[" in source.label else f"`{source.label}`"
+            raise Uncapturable(f"{subject} is a {type(tensor).__name__}, and tensor subclasses cannot be captured", "")
         self.guards.kind_of_tensor(source, tensor)
         require_strided(torch_private.unwrapped(tensor) if self._takes_wrappers else tensor)
         varying = self._history.tensor_type(source.label, tensor, size_symbol)

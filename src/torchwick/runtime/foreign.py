@@ -58,4 +58,4 @@ def hand_over(backend: ForeignBackend, graph: Graph, tensors: Sequence[torch.Ten
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    return exact_copy(tensor.detach()).requires_grad_(tensor.requires_grad)  # type: ignore[no-any-return]
+    return exact_copy(tensor.detach()).requires_grad_(tensor.requires_grad)

@@ -74,7 +74,7 @@ def _compiled_class(base: Any) -> type:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return compiled_module, (self.torchwick_compiler.target, self.torchwick_compiler.settings)
 
-    handles(forward.__code__)(_call_original)
+    handles(forward.__code__)(_call_original)  # type: ignore[attr-defined]
     handles(__getattr__.__code__)(_original)
     handles(__setattr__.__code__)(_set_on_original)
     namespace = {method.__name__: method for method in (__call__, __getattr__, __setattr__, __reduce_ex__)}

@@ -87,3 +87,15 @@ def test_nested_branches_with_dropout_have_a_native_backward():
     assert_same(*seen, rtol=1e-4, atol=1e-4)
     assert {grads[1] is None for grads in steps} == {True, False}
     assert not any("mm" in op for op in torchwick.stats(compiled).fallbacks)
+
+
+@scenario(compiles=1)
+def test_attention_with_dropout_inside_a_branch(wrap):
+    @wrap
+    def run(q, k, v):
+        if q.square().sum() > 0:
+            q = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.2)
+        return q
+
+    operands = [torch.randn(2, 2, 8, 4, requires_grad=True) for _ in range(3)]
+    return [grad.contiguous() for grad in torch.autograd.grad(run(*operands).square().sum(), operands)]

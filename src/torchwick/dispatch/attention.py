@@ -96,6 +96,9 @@ def attention_as_one_node(*arguments: Any) -> Any:
     return torch_private.native_apply.__get__(None, _DropoutAttention)(*arguments)
 
 
+dropout_attention.with_history = attention_as_one_node
+
+
 def _autocast_dtype(operand: Tensor) -> torch.dtype:
     is_cast = torch.is_autocast_enabled("cpu") and operand.is_floating_point() and operand.dtype != torch.float64
     return torch.get_autocast_dtype("cpu") if is_cast else operand.dtype
@@ -118,8 +121,8 @@ class _DropoutAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         # A recorded node must have gradients on, for a replay to be differentiable.
-        with torch.set_grad_enabled(dispatcher.innermost() is not None):
-            results = dropout_attention(*arguments)
+        with torch.set_grad_enabled((active := dispatcher.innermost()) is not None):
+            results = active.call(dropout_attention, *arguments) if active else dropout_attention(*arguments)
         ctx.save_for_backward(*results, *arguments[:5])
         ctx.settings = arguments[5:]
         ctx.mark_non_differentiable(*results[1:])

@@ -32,6 +32,8 @@ class OwnOp:
     When a graph is captured again, an op that is not `opaque` gives way to the ATen ops that it runs.
     """
 
+    with_history: Callable[..., Any] | None = None  # records an opaque op for autograd, which cannot see into it
+
     def __init__(self, run: Callable[..., Any], name: str | None = None, *, opaque: bool = False) -> None:
         self.run, self.opaque = run, opaque
         self.name = name or f"torchwick.{run.__name__}"
@@ -39,6 +41,8 @@ class OwnOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for mode in torch_private.dispatch_modes():
             if isinstance(mode, Interceptor) and (self.opaque or mode.takes_every_op):
+                if self.with_history is not None and needs_autograd(args):
+                    return self.with_history(*args, **kwargs)
                 return mode.call(self, *args, **kwargs)
         return self.run(*args, **kwargs)
 

@@ -254,6 +254,7 @@ def hidden_from_dynamo(function: Any) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # or else it would be traced as a part of its caller
 
 
 def qualified_name(op: Any) -> str:
@@ -301,6 +302,7 @@ PURE_FUNCTIONS: tuple[Any, ...] = (_C._infer_size, _C._log_api_usage_once)
 _FOLDER = os.path.dirname(torch.__file__)
 BREAK_MARKER = os.path.join(_FOLDER, "_dynamo", "decorators.py"), "graph_break"
 DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableContext.__call__.<locals>._fn"
+DYNAMO_WRAPPER = DISABLE_MARKER[0], "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 ASSOCIATIVE_SCAN = os.path.join(_FOLDER, "_higher_order_ops", "associative_scan.py"), "associative_scan"
 INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 

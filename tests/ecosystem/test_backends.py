@@ -89,6 +89,23 @@ def test_torch_compile_with_dynamos_own_operators(served):
         assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))
 
 
+def test_dynamo_calls_a_compiled_model_without_tracing_the_compiler():
+    model, x, seen = mlp(), torch.randn(3, 6), []
+    inner = torchwick.compile(model)
+    outer = torch.compile(lambda x: inner(x.sin()).cos(), backend=lambda module, _: seen.append(module) or module)
+    assert_same(outer(x), model(x.sin()).cos())
+    assert_compiled(inner, compiles=1, native=True)
+    assert len(seen) == 2
+
+
+def test_what_torch_compile_was_given_becomes_part_of_our_capture():
+    model, x, seen = mlp(), torch.randn(3, 6), []
+    inner, function = (torch.compile(part, backend=seen.append) for part in (model, lambda x: x.sin()))
+    outer = torchwick.compile(lambda x: inner(function(x)), fullgraph=True)
+    assert_same(outer(x), model(x.sin()))
+    assert not seen
+
+
 def running_once(seen):
     def backend(module, example_inputs):
         assert isinstance(module, torch.fx.GraphModule)

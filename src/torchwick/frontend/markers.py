@@ -49,6 +49,7 @@ _ROLES = {
     torch_private.DISABLE_MARKER: Role.DISABLE,
     torch_private.ASSOCIATIVE_SCAN: Role.SCAN,
     torch_private.INTERNAL_DISABLE_MARKER: Role.IGNORE,
+    torch_private.DYNAMO_WRAPPER: Role.IGNORE,  # what `torch.compile` was given becomes part of this capture
 }
 
 

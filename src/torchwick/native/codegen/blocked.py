@@ -220,7 +220,7 @@ class BlockedWriter:
             result = cell(sums, combine(point, pitches), dtype)
             tail = rewrite(self._kernel, lambda part: result if part.op == "dot" else part, values)
             down, along = ranges
-            nest = nests.Nest([down, along], along, emitter.lanes_for(along, lanes))
+            nest = nests.Nest([down, along], along, nests.tail_lanes(emitter, along, tail.value, self._tile))
             if self._is_transposed:
                 nest = nests.plan_nest(emitter, [down, along], tail.place, tail.value, lanes)
             nests.emit_nest(emitter, nest, tail.place, tail.value, ranges)

@@ -103,7 +103,7 @@ class _MatmulWriter:
         )
         result = strip.cell(out, row.index - emitter.name(start, "top_row", row.extent))
         place, tail = self._kernel.place, rewrite(self._kernel, lambda part: result if part.op == "dot" else part).value
-        nest = nests.Nest([row, column], column, self._tile.lanes)
+        nest = nests.Nest([row, column], column, nests.tail_lanes(self._emitter, column, tail, self._tile))
         if not self._stores_straight:
             nest = nests.plan_nest(emitter, [row, column], place, tail, self._tile.lanes)
         nests.emit_nest(emitter, nest, place, tail, {row: rows, column: strip.range})

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar
-from torchwick.ir.sizes import typical
+from torchwick.ir.sizes import is_multiple, typical
 from torchwick.native.codegen import costs, tiles
 from torchwick.native.codegen.builder import Integer, vector
 from torchwick.native.codegen.emitter import Emitter
@@ -19,6 +19,7 @@ Ranges = Mapping[Var, tuple[Integer, Integer]]
 
 _ENOUGH_PASSES_TO_SHARE, _LEAST_PASSES = 16, 8
 _FEW_OPS = 32
+_LONG_TAIL = 16  # operations
 
 
 class Nest(NamedTuple):
@@ -61,6 +62,13 @@ def plan_nest(emitter: Emitter, variables: Sequence[Var], place: Scalar, value: 
     if along is None:
         return Nest(order)
     return Nest(order, along, lanes if across(along) else emitter.lanes_for(along, lanes), across(along))
+
+
+def tail_lanes(emitter: Emitter, along: Var, value: Scalar, tile: tiles.Tile) -> int:
+    """A long formula waits on its own chain of results, unless it works on two vectors at a time."""
+    is_long = sum(along in scalar.vars for scalar in value.walk()) > _LONG_TAIL
+    is_even = tile.vectors % 2 == 0 and is_multiple(along.extent, 2 * tile.lanes)
+    return 2 * tile.lanes if is_long and is_even else emitter.lanes_for(along, tile.lanes)
 
 
 def emit_nest(emitter: Emitter, nest: Nest, place: Scalar, value: Scalar, ranges: Ranges) -> None:

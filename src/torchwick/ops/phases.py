@@ -87,11 +87,15 @@ def interleave(parts: Sequence[torch.Tensor], spans: Spans, stride: Setting, pla
     images, _, *places = parts[0].shape
     whole = parts[0].new_zeros((images, _channels(parts[0], spans), *stride, *places))
     for part, choice in zip(parts, itertools.product(*spans)):
-        phases: list[Any] = [slice(None), slice(None), *(slice(first, first + count) for first, count in choice)]
-        whole[tuple(phases)] = part.unflatten(1, (-1, *(count for _, count in choice)))
+        phases = whole
+        for dim, (first, count) in enumerate(choice, 2):
+            phases = phases.narrow(dim, first, count)
+        phases.copy_(part.view(phases.shape))
     order = [dim for side in range(2, 2 + len(plane)) for dim in (side + len(plane), side)]
     whole = whole.permute(0, 1, *order).reshape(*whole.shape[:2], *(n * step for n, step in zip(places, stride)))
-    return formatted(whole[..., *map(slice, plane)], last)
+    for dim, length in enumerate(plane, 2):
+        whole = whole.narrow(dim, 0, length)
+    return formatted(whole, last)
 
 
 @primitive(interleave, kind=Kind.GATHER)

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-decoder test-pythons lint bench peers conformance fuzz
+.PHONY: demo test test-decoder test-pythons lint bench peers conformance fuzz fuzz-loader test-saved
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,7 @@ bench: $(VENV)/.installed-bench
 	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/loading.py)
 
 # OpenVINO's dependencies are its telemetry and NumPy, which is there already.
 peers: $(VENV)/.installed-peers
@@ -41,6 +42,13 @@ conformance: $(VENV)/.installed-dev
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python tests/fuzz $(ARGS)
+
+fuzz-loader: $(VENV)/.installed-dev
+	$(BIN)/python tests/saving/fuzz_loader.py $(ARGS)
+
+# Not part of CI, as it downloads pretrained models.
+test-saved: $(VENV)/.installed-dev
+	$(BIN)/python tests/saving/real_models.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

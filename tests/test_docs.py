@@ -15,7 +15,7 @@ def printed_by(example, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["docs/capture.md", "docs/compile.md"])
+@pytest.mark.parametrize("page", ["docs/capture.md", "docs/compile.md", "docs/deployment.md"])
 def test_page(page):
     text = (ROOT / page).read_text().replace("```", "")
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE

@@ -39,7 +39,7 @@ def encoded_atom(value: Any) -> Any:
         name = str(value).removeprefix("torch.")
         if name in NAMED[kind.__name__]:
             return {kind.__name__: name}
-    raise Malformed(f"it holds {shown(value)}, which is no number, string, dtype or CPU device")
+    raise Malformed(f"it holds the {kind.__name__} {shown(value)}, which is no number, string, dtype or CPU device")
 
 
 def named(kind: str, name: Any) -> Any:

@@ -36,15 +36,16 @@ class TensorTable:
         """The table, and the stretches of memory that it refers to, by name."""
         table: list[Any] = [None] * len(self.tensors)
         stored: dict[str, torch.Tensor] = {}
-        for group, start, stop in sorted(self._overlapping(), key=lambda found: min(found[0])):
-            lowest, key = self.tensors[group[0]].detach(), self._names[min(group)]
-            while not key or key in (*stored, "__metadata__", container.PROGRAM, container.CHECKSUM):
+        starts = list(map(torch_private.read_only_address, self.tensors))
+        for group, start, stop in sorted(self._overlapping(starts), key=lambda found: min(found[0])):
+            lowest, key = self.tensors[group[0]].detach(), self._names[group[0]]
+            while not key or key in stored or key in ("__metadata__", container.PROGRAM, container.CHECKSUM):
                 key += f"constant.{min(group)}"
             is_whole = lowest.is_contiguous() and lowest.nbytes == stop - start
             stored[key] = lowest if is_whole else lowest.as_strided([(stop - start) // lowest.itemsize], [1])
             for number in group:
                 tensor = self.tensors[number]
-                offset, rest = divmod(torch_private.read_only_address(tensor) - start, tensor.itemsize)
+                offset, rest = divmod(starts[number] - start, tensor.itemsize)
                 need(tensor.dtype == lowest.dtype and not rest, f"`{key}` shares memory with a tensor of another dtype")
                 table[number] = {
                     "data": key,
@@ -56,11 +57,10 @@ class TensorTable:
                 }
         return table, stored
 
-    def _overlapping(self) -> Iterator[tuple[list[int], int, int]]:
+    def _overlapping(self, starts: list[int]) -> Iterator[tuple[list[int], int, int]]:
         """Groups of tensors, the lowest first, each with the addresses that it covers."""
-        starts = list(map(torch_private.read_only_address, self.tensors))
         group, stop = list[int](), 0
-        for number in sorted(range(len(starts)), key=starts.__getitem__):
+        for number in sorted(range(len(starts)), key=lambda number: (starts[number], -self.tensors[number].numel())):
             start, tensor = starts[number], self.tensors[number]
             if not tensor.numel():
                 yield [number], start, start

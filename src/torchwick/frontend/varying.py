@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from typing import Any
 
+import numpy
 import torch
 
 from torchwick.ir.types import TensorType, dense_strides
 
 LARGEST_INT = 2**62
+# Schedulers change it, often only after many steps. Waiting for that would cost one more compile.
+_LEARNING_RATE = re.compile(r"param_groups\[-?\d+\]\.lr$")
 
 
 class History:
@@ -35,6 +39,8 @@ class History:
 
     def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
         """A float of zero or NaN never does, since equality cannot guard it."""
+        if type(value) in (float, numpy.float64) and self.dynamic is not False and _LEARNING_RATE.search(label):
+            return bool(0 < abs(value) < math.inf)
         if type(value) not in (int, float) or not label or label.endswith("()"):
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)

@@ -9,12 +9,14 @@ from torchwick.frontend.library import (
     autograd,
     class_statements,
     deferred,
+    distributed,
     iteration,
     objects,
     operators,
     optimizers,
     python,
     pytorch,
+    transforms,
 )
 from torchwick.frontend.library.methods import call_native
 from torchwick.frontend.library.registry import HANDLERS
@@ -26,10 +28,12 @@ __all__ = [
     "call_native",
     "class_statements",
     "deferred",
+    "distributed",
     "iteration",
     "objects",
     "operators",
     "optimizers",
     "python",
     "pytorch",
+    "transforms",
 ]

@@ -104,6 +104,19 @@ def test_values_and_gradients_at_other_sizes(function, reloaded):
     assert not torchwick.stats(loaded).eager_calls and torchwick.stats(loaded).kernels
 
 
+LAYERS = {
+    "recurrent": lambda: nn.LSTM(4, 3, batch_first=True),
+    "resampling": lambda: nn.Sequential(nn.Upsample(scale_factor=2, mode="linear"), nn.Tanh()),
+}
+
+
+@cases("make", LAYERS)
+def test_layers_whose_cpp_would_fix_every_size(make, reloaded):
+    layer, x = make(), torch.randn(3, 7, 4)
+    program = reloaded(torchwick.export(layer, (torch.randn(2, 5, 4),), dynamic={"input": {0: (2, 9), 1: (2, 9)}}))
+    assert_same(observed(program, x), observed(layer, x))
+
+
 def test_sizes_that_depend_on_data(reloaded):
     def positive(x):
         return x[x > 0] * 2

@@ -24,6 +24,7 @@ from torchwick.ir.symbolic import Scope, Symbolic, example_of
 from torchwick.ir.types import TensorType, dense_strides
 from torchwick.ops import own
 from torchwick.ops.table import aten
+from torchwick.runtime.exporting import composites  # noqa: F401 (its handlers)
 from torchwick.runtime.exporting.effects import require_no_effects
 from torchwick.runtime.graph import Graph, subgraph_runner
 from torchwick.runtime.patterns import Blank, Fixed, Results, Signature, pattern_of, tips

@@ -79,12 +79,30 @@ class Vision(nn.Module):
         return picked[picked > 0.01].sum(), mixed.as_strided((2, 2), (1, 2)).cumsum(0)
 
 
+class Assorted(nn.Module):
+    """Many of these run on PyTorch's kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.norm = nn.LSTM(4, 3, batch_first=True), nn.GroupNorm(2, 2)
+
+    def forward(self, images):
+        f = nn.functional
+        large = f.interpolate(f.pad(self.norm(images), (1, 1, 1, 1), "reflect"), scale_factor=2, mode="bilinear")
+        pooled, rows = f.adaptive_avg_pool2d(f.avg_pool2d(large, 3), 3), images[:, 0]
+        best = rows.topk(2).indices
+        mixed = rows.scatter(2, best, rows.gather(2, best).neg()).tril().repeat(1, 2, 1).roll(1, 1)
+        loss = f.cross_entropy(rows[0], best[0, :, 0]) + torch.randn(3).sum() + torch.arange(1, 7, 2).sum()
+        return pooled, self.lstm(mixed)[0], torch.fft.rfft(rows).abs(), f.unfold(images, 2), loss
+
+
 def programs():
     """Each with the calls that it takes."""
     images = (wave(2, 2, 4, 4),)
     return [
         (exported(), calls),
         (torchwick.export(Vision().eval(), images, dynamic={"images": {0: (2, 9)}}), lambda: {"forward": images}),
+        (torchwick.export(Assorted(), images), lambda: {"forward": images}),
         (torchwick.trace(Vision().eval(), images), lambda: {"forward": images}),
     ]
 

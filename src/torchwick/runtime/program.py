@@ -17,7 +17,7 @@ from torchwick.runtime import fitting
 from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler, Settings
 from torchwick.runtime.graph import Graph
-from torchwick.runtime.patterns import Signature
+from torchwick.runtime.patterns import Arguments, Signature
 
 # Whatever cannot be compiled is replayed, which is all that a program promises.
 _SETTINGS = Settings(native_backend, fullgraph=False, disabled=False, is_quiet=True)
@@ -49,9 +49,11 @@ class Variant:
         self.graph, self.sources, self.frozen = graph, list(sources), tuple(frozen)
         self.torchwick_compiler = Compiler(graph._replay, _SETTINGS)
         self.layouts = fitting.layouts_for(graph._graph)
-        inputs, constants = graph._graph.inputs, len(sources)
-        self._written = [inputs.index(value) for value in written_inputs(graph._graph)]
-        self._written += [position - constants for position in graph._written if position >= constants]
+
+    @functools.cached_property
+    def _written(self) -> set[int]:
+        graph, constants = self.graph._graph, len(self.sources)
+        return {*map(graph.inputs.index, written_inputs(graph)), *(place - constants for place in self.graph._written)}
 
     @staticmethod
     def of(graph: Graph, state: Mapping[str, torch.Tensor], frozen: Sequence[int] = ()) -> Variant:
@@ -72,12 +74,12 @@ class Variant:
                 raise Error(describe(cause, None, "Call it under torch.no_grad(), or export it with that gradient on."))
         return self.torchwick_compiler.call(tensors, {})
 
-    def run(self, program: Program, arguments: Any, layouts: Sequence[Any]) -> Any:
+    def run(self, program: Program, arguments: Arguments, layouts: Sequence[Any]) -> Any:
         inputs = [fitting.laid_out(tensor, strides) for tensor, strides in zip(arguments.tensors, layouts)]
         result = self.graph._apply(self.compiled, self.constants_in(program), inputs, arguments.places)
-        for position in self._written:
-            if inputs[position] is not arguments.tensors[position]:
-                own.write_back(arguments.tensors[position], inputs[position])
+        for position, (given, used) in enumerate(zip(arguments.tensors, inputs)):
+            if used is not given and position in self._written:
+                own.write_back(given, used)
         return result
 
 

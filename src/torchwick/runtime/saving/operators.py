@@ -124,7 +124,8 @@ def _found(name: str) -> Any:
         return next((op for op in _OWN if op.name == name), None)
     try:
         op = getattr(getattr(aten, packet), overload) if overload in getattr(aten, packet).overloads() else None
-        return op if op is not None and behaviour(op) else None
+        is_packed = overload == "data"  # a recurrent layer believes the lengths that it is given
+        return op if op is not None and behaviour(op) and not is_packed else None
     except (AttributeError, RuntimeError):  # no such in-place form, or an overload that only TorchScript has
         return None
 
@@ -204,7 +205,28 @@ def _weight_norm_fits(direction: Any, length: Any, dim: int = 0) -> bool:
     return bool(dim in (0, direction.ndim - 1) and length.numel() == direction.shape[dim])
 
 
+def _recurrence_fits(gates: int, x: Any, state: Any, weights: Any, has_biases: bool, layers: int, *rest: Any) -> bool:
+    _, _, is_bidirectional, is_batch_first = rest
+    states, ways = state if isinstance(state, list | tuple) else [state, state], 2 if is_bidirectional else 1
+    if x.ndim != 3 or [part.ndim for part in states] != [3, 3] or not 0 < layers <= len(weights) or not x.numel():
+        return False
+    given, kept = (part.shape[2] for part in states)
+    projection = [(given, kept)] if given != kept else []
+    shapes = [
+        shape
+        for width in [x.shape[2]] * ways + [given * ways] * (ways * (layers - 1))
+        for shape in [(gates * kept, width), (gates * kept, given), *[(gates * kept,)] * 2 * has_biases, *projection]
+    ]
+    starts = all(part.shape[:2] == (layers * ways, x.shape[0 if is_batch_first else 1]) for part in states)
+    is_one_dtype = all(part.dtype == weights[0].dtype for part in (*weights, *states, x)) or torch.is_autocast_enabled(
+        "cpu"
+    )
+    return starts and is_one_dtype and [tuple(weight.shape) for weight in weights] == shapes
+
+
+_GATES = {aten.lstm: 4, aten.gru: 3, aten.rnn_tanh: 1, aten.rnn_relu: 1}
 _PRECONDITIONS: dict[Any, Any] = {
+    **{op: functools.partial(_recurrence_fits, gates) for op, gates in _GATES.items()},
     aten.native_batch_norm: _batch_norm_fits,
     aten.scaled_dot_product_attention: _keys_fit_values,
     aten._scaled_dot_product_flash_attention_for_cpu: _attention_fits,

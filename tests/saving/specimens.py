@@ -39,7 +39,7 @@ class Specimen(nn.Module):
     def forward(self, ids, *, gain=2):
         self.calls.add_(1)
         hidden, steps = self.embed(ids).mean(1) * gain, 0
-        if hidden.sum() > 0:
+        if hidden.sum() > 0:  # noqa: SIM108
             hidden = hidden.tanh() * 4
         else:
             hidden = -hidden

@@ -248,6 +248,11 @@ def test_what_a_program_would_not_repeat_is_refused(message, capsys):
     assert not HISTORY and not capsys.readouterr().out
 
 
+def test_an_argument_that_could_change_unseen_is_refused():
+    with pytest.raises(torchwick.GraphBreak, match="`seen` is a set"):
+        torchwick.export(lambda x, seen: x * len(seen), (torch.ones(2), {1}))
+
+
 def test_a_custom_backward_is_never_silently_missing():
     def rounds(x, scale):
         return Rounded.apply(x * scale.mul_(2))
@@ -302,7 +307,8 @@ def test_a_decoders_prefill_and_step_share_weights(reloaded):
 def test_modules_whose_names_clash_go_under_their_methods():
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
     x = torch.ones(1, 2)
-    program = torchwick.export({"encode": first, "decode": lambda x: second(x)}, {"encode": (x,), "decode": (x,)})
+    methods = {"encode": first, "decode": lambda x: second(x)}
+    program = torchwick.export(methods, dict.fromkeys(methods, (torch.ones(3, 2),)), dynamic={"x": [0]})
     assert list(program.state_dict()) == ["encode.weight", "encode.bias", "decode.weight", "decode.bias"]
     assert_same(program.decode(x), second(x))
 

@@ -11,9 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 from oracle import assert_same, cases
+from saving import specimens
 
 import torchwick
-from saving import specimens
 
 HERE = pathlib.Path(__file__).parent
 VERSION_1 = HERE / "version_1.torchwick"
@@ -110,6 +110,21 @@ def squarings(program):
     numbers += [{"op": "mul", "of": [{"number": n}] * 2} for n in (0, *range(len(numbers), len(numbers) + 99))]
 
 
+def long_division(program):
+    numbers = first(program)["numbers"]
+
+    def added(entry):
+        numbers.append(entry)
+        return {"number": len(numbers) - 1}
+
+    power = total = last = added({"example": 2, "least": 2})
+    for _ in range(60):
+        total = added({"op": "add", "of": [total, last := added({"example": 2, "least": 2})]})
+    for _ in range(8):
+        power = added({"op": "mul", "of": [power, last]})
+    added({"op": "floordiv", "of": [power, total]})
+
+
 MEAN = "aten.mean.dim"
 FORGERIES = {
     "'aten.from_file.default', which is not among": lambda p: node(p, MEAN).update(op="aten.from_file.default"),
@@ -123,7 +138,8 @@ FORGERIES = {
     ),
     "reaches outside it": lambda p: p["tensors"][0].update(offset=9),
     "unknown operation": lambda p: first(p)["numbers"].append({"op": "exit", "of": [1]}),
-    "too intricate": squarings,
+    "expression is too intricate": squarings,
+    "expressions are too intricate": long_division,
     "`torchwick.cond` has": lambda p: node(p, "torchwick.cond")["graphs"]["then"].update(outputs=[]),
     "a method cannot be named": lambda p: p["methods"].update(train=p["methods"]["forward"]),
 }

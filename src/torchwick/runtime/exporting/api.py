@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ import torch
 from torchwick import pyruntime
 from torchwick.dispatch.fake_tensor import require_strided
 from torchwick.errors import GraphBreak, Unsupported, calling_location, describe
+from torchwick.frontend.values import is_atom
 from torchwick.runtime.exporting import sizes
 from torchwick.runtime.exporting.capturing import Whole, capture_whole
 from torchwick.runtime.fitting import Limit
-from torchwick.runtime.patterns import Signature, pattern_of
+from torchwick.runtime.patterns import Fixed, Signature, pattern_of, tips
 from torchwick.runtime.program import Method, Program, Variant, is_method_name, mirror, module_of, state_of, tables_of
 
 
@@ -56,15 +58,40 @@ def _calls_by_name(models: Mapping[str, Any], args: Any, kwargs: Any, dynamic: A
     for name in models:
         if not is_method_name(name):
             raise ValueError(f"{name!r} cannot name a method: it must be a public identifier that a Program lacks")
-    if type(dynamic) is bool:
+    for label, table in (("args", args), ("kwargs", kwargs)):
+        _require_by_method(label, table, models)
+    if isinstance(dynamic, Mapping) and dynamic.keys().isdisjoint(models):  # by argument, in whichever methods have it
+        taken = {name: _given(model, args.get(name, ()), kwargs.get(name)) for name, model in models.items()}
+        if unknown := set(dynamic).difference(*taken.values()):
+            raise ValueError(f"`dynamic` names `{min(unknown)}`, which is neither a method nor an argument")
+        dynamic = {name: {key: dims for key, dims in dynamic.items() if key in taken[name]} for name in models}
+    elif type(dynamic) is bool:
         dynamic = dict.fromkeys(models, dynamic)
-    for label, table in (("args", args), ("kwargs", kwargs), ("dynamic", dynamic)):
-        if not isinstance(table, Mapping) or not table.keys() <= models.keys():
-            raise TypeError(f"with several methods, `{label}` must be a dict by their names: {', '.join(models)}")
+    _require_by_method("dynamic", dynamic, models)
     return {
         name: (model, args.get(name, ()), kwargs.get(name) or {}, dynamic.get(name, False))
         for name, model in models.items()
     }
+
+
+def _require_by_method(label: str, table: Any, models: Mapping[str, Any]) -> None:
+    if not isinstance(table, Mapping) or not table.keys() <= models.keys():
+        raise TypeError(f"with several methods, `{label}` must be a dict by their names: {', '.join(models)}")
+
+
+def _given(model: Any, args: Any, kwargs: Any) -> set[str]:
+    count = len(args) if isinstance(args, tuple | list) else 1
+    return {*_positional(model, count)[:count], *(kwargs or ())}
+
+
+def _positional(model: Any, count: int) -> list[str]:
+    """The names of its positional parameters, and at least so many."""
+    try:
+        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return names + [f"arg{place}" for place in range(len(names), count)]
 
 
 def _captures(model: Any, args: Any, kwargs: Any, dynamic: Any) -> tuple[list[Whole], list[Limit]]:
@@ -84,12 +111,7 @@ def _captures(model: Any, args: Any, kwargs: Any, dynamic: Any) -> tuple[list[Wh
 
 
 def _signature(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, list[torch.Tensor]]:
-    try:
-        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    positional += [f"arg{place}" for place in range(len(positional), len(args))]
+    positional = _positional(model, len(args))
     if twice := kwargs.keys() & positional[: len(args)]:
         raise TypeError(f"the example gives `{min(twice)}` both by position and by name")
     given, examples = dict(zip(positional, args)) | kwargs, list[torch.Tensor]()
@@ -104,6 +126,10 @@ def _signature(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     patterns = {
         name: pattern_of(given[name], slot_for) for name in dict.fromkeys([*positional, *given]) if name in given
     }
+    for path, tip in (tip for name, pattern in patterns.items() for tip in tips(pattern, name)):
+        if isinstance(tip, Fixed) and not (is_atom(tip.value) or callable(tip.value) or isinstance(tip.value, Enum)):
+            cause = f"`{path}` is a {type(tip.value).__name__}, whose contents a call could not check"
+            raise Unsupported(cause, "Pass tensors and plain values, in tuples, lists, dicts or plain objects.")
     return Signature(tuple(positional), patterns, len(examples)), examples
 
 

@@ -36,7 +36,7 @@ Keys = Sequence[dict[int, Hashable]]  # for each input, its varying dimensions; 
 class Whole:
     graph: Graph
     frozen: list[int]  # the constants and inputs that a custom backward was not captured for
-    symbols: dict[Hashable, Any]
+    symbols: dict[Any, Any]
     modules: list[torch.nn.Module]  # those that the call used
 
 
@@ -46,7 +46,7 @@ class _Declared(History):
     def __init__(self, inputs: Sequence[torch.Tensor], keys: Keys, gradients: bool | None) -> None:
         super().__init__(dynamic=False)
         self._keys, self._gradients = dict(zip(map(id, inputs), keys)), gradients
-        self.symbols: dict[Hashable, Any] = {}
+        self.symbols: dict[Any, Any] = {}
 
     def takes_gradients(self, tensor: torch.Tensor) -> bool:
         if not self._gradients:

@@ -121,11 +121,11 @@ class Exploration:
     def captures(self) -> list[Whole]:
         """The most general comes first."""
         start, first = self._general()
-        solved = solve_equalities_of(first)
+        solved = _solved(first)
         self._require_free(first, solved)
         groups_of = {symbol: group for group, symbol in first.symbols.items()}
         self._keys = {
-            group: groups_of.get(value, group)  # type: ignore[misc]
+            group: groups_of.get(value, group)
             for group, symbol in first.symbols.items()
             if type(value := solved.get(symbol, symbol)) is not int
         }
@@ -133,12 +133,12 @@ class Exploration:
         free = {group: symbol for group, symbol in first.symbols.items() if symbol not in solved}
 
         def completed(chosen: dict[Any, int]) -> Sizes:
-            numbers = {symbol: chosen.get(group, start[group]) for group, symbol in free.items()}  # type: ignore[index]
-            return start | {g: substituted(solved.get(s, s), numbers) for g, s in first.symbols.items()}  # type: ignore[return-value]
+            numbers = {symbol: chosen.get(group, start[group]) for group, symbol in free.items()}
+            return start | {g: substituted(solved.get(s, s), numbers) for g, s in first.symbols.items()}
 
         if start != self._given:
             found.append(self._capture(self._given))
-        self._explore(found, lambda: map(completed, self._candidates(found, list(free), start)))  # type: ignore[arg-type]
+        self._explore(found, lambda: map(completed, self._candidates(found, list(free), start)))
         return found
 
     def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
@@ -168,7 +168,7 @@ class Exploration:
         for sizes in [sizes for n, sizes in enumerate(widenings) if small and sizes not in [given, *widenings[:n]]]:
             with contextlib.suppress(Unsupported, BranchMismatch):
                 whole = self._capture(sizes)
-                solved = solve_equalities_of(whole)
+                solved = _solved(whole)
                 if not any(type(solved.get(whole.symbols.get(g))) is int for g in small if not g.is_named):
                     return sizes, whole
         whole = self._capture(given)
@@ -179,7 +179,6 @@ class Exploration:
 
     def _require_free(self, whole: Whole, solved: dict[Any, Any]) -> None:
         for group, symbol in whole.symbols.items():
-            assert isinstance(group, Group)
             if group.is_named and group.least != group.most and type(solved.get(symbol)) is int:
                 guards = whole.graph._graph.guards
                 equalities = (guard for guard in guards if guard.comparison and guard.comparison[0] == "eq")
@@ -224,7 +223,7 @@ class Exploration:
                 refused.append(_broken(found[0], sizes))
 
 
-def solve_equalities_of(whole: Whole) -> dict[Any, Any]:
+def _solved(whole: Whole) -> dict[Any, Any]:
     graph = whole.graph._graph.with_nodes([])
     graph.outer_symbols = list(whole.symbols.values())
     return solve_equalities(graph)
@@ -232,7 +231,7 @@ def solve_equalities_of(whole: Whole) -> dict[Any, Any]:
 
 def _broken(whole: Whole, sizes: Sizes) -> set[Symbolic]:
     """The symbols that are too small, or else the first guard that fails."""
-    numbers = {symbol: sizes[group] for group, symbol in whole.symbols.items()}  # type: ignore[index]
+    numbers = {symbol: sizes[group] for group, symbol in whole.symbols.items()}
     large = {symbol: number for symbol, number in numbers.items() if number > 1}
     guards = (guard for guard in whole.graph._graph.guards if guard.symbols <= large.keys())
     return {*numbers.keys() - large.keys(), *itertools.islice((g for g in guards if not substituted(g, large)), 1)}

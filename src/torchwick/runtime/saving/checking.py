@@ -62,14 +62,13 @@ class TypeChecker:
             self.check_same(op, [value.type for value in graph.outputs], results)
 
     def check_views(self, graph: Graph, is_outermost: bool) -> None:
-        """These name their own strides. A subgraph's input may be part of more memory than its type shows."""
+        """These name their own strides. A subgraph's input, or a composite's result, may be part of more memory."""
         free = [node for node in graph.nodes if node.op in (aten.as_strided.default, own.window)]
         owner = owners(graph) if free else {}
         for node in free:
-            if is_outermost or owner[node.args[0]].node is not None:
-                whole, (_, shape, strides, *rest) = self._example(owner[node.args[0]].type), self._concrete(node.args)
-                offset = (rest and rest[0]) or 0
-                is_valid = len(shape) == len(strides) and min(*shape, *strides, offset, 0) >= 0
-                is_hidden = owner[node.args[0]].node is not None and behaviour(owner[node.args[0]].node.op).is_composite  # type: ignore[union-attr]
-                fits = is_hidden or offset + whole.viewed(shape, strides).span <= whole.offset + whole.span
-                need(is_valid and fits, f"`{node.op}` reaches outside the tensor that it views")
+            root, (_, shape, strides, *rest) = owner[node.args[0]], self._concrete(node.args)
+            whole, offset = self._example(root.type), (rest and rest[0]) or 0
+            is_valid = len(shape) == len(strides) and min(*shape, *strides, offset, 0) >= 0
+            is_unknown = behaviour(root.node.op).is_composite if root.node else not is_outermost
+            fits = is_unknown or offset + whole.viewed(shape, strides).span <= whole.offset + whole.span
+            need(is_valid and fits, f"`{node.op}` reaches outside the tensor that it views")

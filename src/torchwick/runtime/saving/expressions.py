@@ -14,6 +14,7 @@ _BINARY = """add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift eq 
 _UNARY = ("float", "abs", "floor", "ceil", "trunc", "round")
 # These keep the algebra, the generated text and the numbers themselves small.
 _HIGHEST_DEGREE, _MOST_TERMS, _LONGEST_TEXT, _DEEPEST = 10, 128, 8192, 48
+_WORK_PER_ENTRY = 256  # so that the time to read a table is in proportion to its length
 
 
 class NumberWriter:
@@ -50,6 +51,7 @@ class NumberReader:
         self._scope = Scope(lambda condition: None)
         self._numbers: list[Any] = []
         self._measures: dict[str, tuple[int, int]] = {}  # a bound on the degree, and the depth
+        self._budget = _WORK_PER_ENTRY * (len(table) + 256)
         for entry in table:
             number = self._operation(entry) if "op" in of_type(dict, entry) else self._symbol(entry)
             need(type(example := example_of(number)) in (bool, int, float), "an expression is not a real number")
@@ -86,6 +88,18 @@ class NumberReader:
         depth += not is_polynomial
         is_small = (math.prod if op == "mul" else sum)(terms) <= _MOST_TERMS and depth <= _DEEPEST
         need(is_small and (degree <= _HIGHEST_DEGREE or not are_whole), "an expression is too intricate")
+        if op in ("floordiv", "mod") and len(terms) == 2:  # long division multiplies out the divisor
+            self._spend(terms[0] * terms[1] ** _degree_of(operands[0]))
+        factors = list(map(_degree_of, operands))
+        self._spend(math.prod(terms) * 2 ** sum(factors) if op == "mul" else sum(terms) * 2 ** max(factors))
         number = apply(op, *operands)
         self._measures.setdefault(repr(number), (degree if type(example_of(number)) is not float else 1, depth))
         return number
+
+    def _spend(self, work: int) -> None:
+        self._budget -= work
+        need(self._budget >= 0, "its expressions are too intricate")
+
+
+def _degree_of(number: Any) -> int:
+    return max(map(len, number.terms)) if getattr(number, "terms", None) else int(type(number) is Symbolic)

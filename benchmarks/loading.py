@@ -13,6 +13,7 @@ import tempfile
 import time
 
 import torch
+from reporting import duration, report, table
 from workloads import MODELS
 
 TOLERANCE = 1e-4  # of eager's largest value
@@ -70,9 +71,8 @@ def main():
         save(pathlib.Path(folder), options.workload)
         cold, *warm = [[seconds(folder, name, options.threads) for name in SYSTEMS] for _ in range(1 + options.rounds)]
     medians = [statistics.median(times) for times in zip(*warm)]
-    print("| From the file to the first answer | Empty cache | Warm cache | Ratio, warm |\n| --- | --- | --- | --- |")
-    for name, first, median in zip(SYSTEMS, cold, medians):
-        print(f"| {name} | {first:.2f} s | {median:.2f} s | {median / medians[0]:.2f} |")
+    rows = [[name, duration(a), duration(b), f"{b / medians[0]:.2f}"] for name, a, b in zip(SYSTEMS, cold, medians)]
+    report("loading", table(["From the file to the first answer", "Empty cache", "Warm cache", "Share, warm"], rows))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The examples in the docs and in `examples/` do what they say."""
 
 import doctest
+import math
 import pathlib
+import re
 import runpy
 
 import pytest
@@ -15,7 +17,9 @@ def printed_by(example, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["docs/capture.md", "docs/compile.md", "docs/deployment.md"])
+@pytest.mark.parametrize(
+    "page", [f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if ">>>" in page.read_text()]
+)
 def test_page(page):
     text = (ROOT / page).read_text().replace("```", "")
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -47,3 +51,12 @@ def test_the_demo_without_a_network(capsys, monkeypatch):
     lines = printed_by("demo.py", capsys).splitlines()
     assert "random weights" in lines[0]
     assert float(lines[-1].removeprefix("Largest difference")) < 1e-4
+
+
+def test_training_the_small_gpt(capsys, monkeypatch, tmp_path):
+    (tmp_path / "text").write_text("to be or not " * 40)
+    monkeypatch.setattr("sys.argv", ["train_gpt.py", str(tmp_path / "text"), "--steps", "6"])
+    loss, compiles = re.search(
+        r"Loss (\S+) after 6 steps.* with (\d+) compiles", printed_by("train_gpt.py", capsys)
+    ).groups()
+    assert float(loss) < math.log(7) and int(compiles) == 2

@@ -93,7 +93,8 @@ class Writer:
 
     def __init__(self, seed):
         self.random, self.names = random.Random(seed), 0
-        self.inner_breaks = self.random.choice((0, 0, 0.12))  # how often one is put inside a generator or a method
+        # How often one is put inside a generator or a method. Such a program takes five times as long as the others.
+        self.inner_breaks = 0.12 if self.random.randrange(8) == 0 else 0
         self.in_generator = False
 
     def pick(self, *options):

@@ -60,7 +60,8 @@ def with_gradients(function, grad, *inputs, create_graph=False):
 def test_totals_and_gradients(shape, each_vector_shape):
     *sizes, masking = shape
     mask = additive_mask(*sizes[2:4]) if masking == "mask" else None
-    assert check_native(flash_step, *operands(*sizes), mask, masking == "causal").kernels == 2
+    kernels = check_native(flash_step, *operands(*sizes), mask, masking == "causal").kernels
+    assert (kernels == 2) == (operands(*sizes)[0].shape[2] > 1)  # one query is attended by reductions
 
 
 @pytest.mark.parametrize("needed", range(4))

@@ -24,5 +24,5 @@ def test_kernel_count(kernels, program):
 
 
 def test_an_op_without_a_kernel_runs_between_native_stretches():
-    stats = check(lambda x: (x + 1).digamma() * 2, torch.rand(9))
-    assert (stats.kernels, stats.fallbacks) == (2, ("aten.digamma.default",))
+    stats = check(lambda x: (x + 1).i0() * 2, torch.rand(9))
+    assert (stats.kernels, stats.fallbacks) == (2, ("aten.i0.default",))

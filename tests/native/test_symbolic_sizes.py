@@ -31,7 +31,7 @@ class Compiled:
         sizes = leaves(Symbolic, [(value.type.shape, value.type.strides) for value in graph.inputs])
         graph.outer_symbols = list(dict.fromkeys(size for size in sizes if size.is_symbol))
         self.tally = Tally()
-        self.run = native_backend(graph, False, self.tally)
+        self.run = native_backend(graph, None, self.tally)
 
     def __call__(self, *tensors):
         values = {}
@@ -171,7 +171,7 @@ def test_an_op_without_a_rule_defines_sizes():
         Node(aten.sum.dim_IntList, (powers, [0]), {}, total),
     ]
     graph, tally = Graph([x], {}, nodes, [total], outer_symbols=list(x.type.shape)), Tally()
-    run, data = native_backend(graph, False, tally), r(9, 20)
+    run, data = native_backend(graph, None, tally), r(9, 20)
     torch.testing.assert_close(run(data, 9, 20)[0], function(data))
     assert list(tally.fallbacks) == ["aten.sort.default"]
 
@@ -182,7 +182,7 @@ def test_sizes_that_come_from_data_are_checked(backend):
     x, found = Value(TensorType.dense(torch.bool, (9,))), Value(TensorType.dense(torch.int64, (count, 1)))
     doubled = Value(found.type)
     nodes = [Node(aten.nonzero.default, (x,), {}, found), Node(aten.mul.Tensor, (found, count), {}, doubled)]
-    run = backend(Graph([x], {}, nodes, [doubled, count + 1]), False, Tally())
+    run = backend(Graph([x], {}, nodes, [doubled, count + 1]), None, Tally())
     for n in (2, 3, 9):
         torch.testing.assert_close(run(torch.arange(9) < n), (torch.arange(n)[:, None] * n, n + 1))
     with pytest.raises(GuardFailed):
@@ -201,7 +201,7 @@ def test_a_late_assumption_is_checked_before_the_code_that_rests_on_it():
         Node(own.assume, (apply("ne", position, 3), "it is not 3"), {}, None),
     ]
     tally, data = Tally(), r(5, 4)
-    run = native_backend(Graph([x, index], {}, nodes, [result]), False, tally)
+    run = native_backend(Graph([x, index], {}, nodes, [result]), None, tally)
     assert not guards and not tally.fallbacks
     for n in (0, 4):
         torch.testing.assert_close(run(data, torch.tensor(n))[0], data[n].exp())
@@ -221,7 +221,7 @@ def test_python_numbers_are_arguments():
         Node(aten.add.Tensor, (scaled, counts), {}, total),
     ]
     tally, data = Tally(), r(6)
-    run = native_backend(Graph([x], {}, nodes, [total], outer_symbols=[start, scale]), False, tally)
+    run = native_backend(Graph([x], {}, nodes, [total], outer_symbols=[start, scale]), None, tally)
     assert not scope.facts and not tally.fallbacks
     for n, factor in [(4, 0.5), (0, -3.0), (-7, 0.0), (2**35, 1e-3)]:
         torch.testing.assert_close(run(data, n, factor)[0], data * (factor * 2) + torch.arange(n, n + 6))

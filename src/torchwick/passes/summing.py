@@ -1,9 +1,11 @@
-"""Sums a large tensor in parts. One total could have only one thread, and would need float64 to stay accurate."""
+"""Sums a large tensor in parts. One total could have only one thread."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
+
+import torch
 
 from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
 from torchwick.ops.table import aten
@@ -23,8 +25,10 @@ class SumsInParts:
         if type.is_symbolic or not type.is_dense or not type.dtype.is_floating_point or type.dtype.itemsize < 4:
             return self.below.handle(op, args, kwargs)
         parts = math.gcd(type.numel, _MOST_PARTS, 1 << (type.numel // _SHORTEST_PART // 2).bit_length())
-        if parts >= _FEWEST_PARTS:
-            steps = (aten.permute.default, type.order), (aten.view.default, [parts, -1]), (_SUM_OVER, [1])
-            for step, setting in steps:
-                x = self.below.handle(step, (x, setting), {})
-        return self.below.handle(op, (x, *args[1:]), kwargs)
+        if parts < _FEWEST_PARTS:
+            return self.below.handle(op, args, kwargs)
+        x = self.below.handle(aten.permute.default, (x, type.order), {})
+        x = self.below.handle(aten.view.default, (x, [parts, -1]), {})
+        x = self.below.handle(_SUM_OVER, (x, [1]), {"dtype": torch.float64})
+        total = self.below.handle(op, (x, *args[1:]), kwargs)
+        return self.below.handle(aten._to_copy.default, (total,), {"dtype": type.dtype})

@@ -82,7 +82,13 @@ def test_an_optimizer_is_one_pass_and_needs_no_copy_of_the_weights():
     weight.grad, optimizer = torch.randn(1000, 1000), torch.optim.AdamW([weight])
     optimizer.step()
     workspace.release_all()
-    step = torchwick.compile(optimizer.step, fullgraph=True)
-    step()
-    assert torchwick.stats(step).kernels <= 2
+
+    @torchwick.compile(fullgraph=True)
+    def step(x):
+        loss = x.sum()
+        optimizer.step()
+        return loss.item()
+
+    assert step(torch.ones(3)) == 3
+    assert torchwick.stats(step).kernels <= 3
     assert workspace.borrow(0).size < weight.nbytes / 100

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 
 from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value, leaves
+from torchwick.ir.symbolic import Symbolic
 from torchwick.native.views import Roots, is_plain_view
 from torchwick.ops.table import PRIMITIVES, aten
 
@@ -22,8 +24,9 @@ class Stretch:
 def partition(graph: Graph, roots: Roots) -> list[Node | Stretch]:
     steps: list[Node | Stretch] = []
     stretch, pending = Stretch(), set()
+    last = _reads_for_the_caller(graph, roots)
     for node in graph.nodes:
-        if is_plain_view(node):
+        if is_plain_view(node) or node in last:
             continue
         if _is_native(node):
             stretch.nodes.append(node)
@@ -36,8 +39,17 @@ def partition(graph: Graph, roots: Roots) -> list[Node | Stretch]:
         steps.append(node)
     if stretch.nodes:
         steps.append(stretch)
+    steps += last
     _connect(steps, graph, roots)
     return steps
+
+
+def _reads_for_the_caller(graph: Graph, roots: Roots) -> list[Node]:
+    """A `loss.item()` that the graph has no use for cannot fail, so it need not part the optimizer from its writes."""
+    reads = [node for node in graph.nodes if node.op is aten._local_scalar_dense.default]
+    used = dataclasses.replace(graph, outputs=[], guards={}).used_symbols() if reads else set()
+    unused = (node for node in reads if type(node.result) is Symbolic and node.result not in used)
+    return [node for node in unused if (maker := roots[node.args[0]].node) is not None and is_covered(maker)]
 
 
 def _is_native(node: Node) -> bool:

@@ -146,7 +146,7 @@ def _widened(emitter: Emitter, nest: Nest, kernel: Loops) -> Nest:
         return nest
     if not all(scalar.indices[0].is_contiguous(along) for scalar in kernel.walk() if scalar.op == "load"):
         return nest
-    passes = typical(volume(min((scalar.vars for scalar in reductions), key=len)))
+    passes = typical(volume(min(reductions, key=lambda scalar: len(scalar.vars)).vars))
     lanes = nest.lanes * (4 if sum(1 for _ in kernel.walk()) <= _FEW_OPS else 2)
     while lanes > nest.lanes and (along.extent % lanes or passes < _LEAST_PASSES * lanes):
         lanes //= 2

@@ -303,6 +303,7 @@ _FOLDER = os.path.dirname(torch.__file__)
 BREAK_MARKER = os.path.join(_FOLDER, "_dynamo", "decorators.py"), "graph_break"
 DISABLE_MARKER = os.path.join(_FOLDER, "_dynamo", "eval_frame.py"), "DisableContext.__call__.<locals>._fn"
 DYNAMO_WRAPPER = DISABLE_MARKER[0], "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+MODULE_TAGGER = os.path.join(_FOLDER, "_dynamo", "mutation_guard.py"), "GenerationTracker.tag"
 ASSOCIATIVE_SCAN = os.path.join(_FOLDER, "_higher_order_ops", "associative_scan.py"), "associative_scan"
 INTERNAL_DISABLE_MARKER = os.path.join(_FOLDER, "_compile.py"), "_disable_dynamo.<locals>.inner"
 

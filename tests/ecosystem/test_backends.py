@@ -106,6 +106,18 @@ def test_what_torch_compile_was_given_becomes_part_of_our_capture():
     assert not seen
 
 
+def test_what_dynamo_has_patched_is_still_captured_whole():
+    def step(model, optimizer):
+        model[:3](x).sum().backward()  # the slice is a new module
+        optimizer.step()
+
+    torch.compile(torch.sin, backend="eager")(x := torch.randn(3, 6))
+    models = [model := mlp(), copy.deepcopy(model)]
+    for run, model in zip((torchwick.compile(step, fullgraph=True), step), models):
+        run(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+    assert_same(*(model.state_dict() for model in models))
+
+
 def running_once(seen):
     def backend(module, example_inputs):
         assert isinstance(module, torch.fx.GraphModule)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -39,6 +40,7 @@ class Role(enum.Enum):
     DISABLE = "the program calls a function that is marked as disabled"
     SCAN = "PyTorch's `associative_scan` calls its own compiler, so ours stands in for it"
     IGNORE = "PyTorch's markers inside its optimizers and `checkpoint` are meant for its own compiler"
+    SKIP = "once PyTorch's compiler has run, each new module reports to it"
 
 
 # By file and name, since PyTorch's are not loaded until a program uses them.
@@ -47,14 +49,19 @@ _ROLES = {
     (__file__, "disable.<locals>.disabled"): Role.DISABLE,
     torch_private.BREAK_MARKER: Role.BREAK,
     torch_private.DISABLE_MARKER: Role.DISABLE,
+    torch_private.MODULE_TAGGER: Role.SKIP,
     torch_private.ASSOCIATIVE_SCAN: Role.SCAN,
     torch_private.INTERNAL_DISABLE_MARKER: Role.IGNORE,
     torch_private.DYNAMO_WRAPPER: Role.IGNORE,  # what `torch.compile` was given becomes part of this capture
 }
 
 
-def _carry_on() -> None:
+def _carry_on(*args: Any) -> None:
     pass
+
+
+def _is_of_optimizer(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(torch_private.OPTIMIZERS_FOLDER)
 
 
 def role_of(code: types.CodeType) -> Role | None:
@@ -65,8 +72,11 @@ def target(vm: Interpreter, marker: types.FunctionType, role: Role) -> Any:
     """What to call in the marker's place."""
     if role is Role.SCAN:
         return vm.heap.constant(bodies.associative_scan)
-    if role is Role.BREAK and vm.frame and vm.frame.code.co_filename.startswith(torch_private.OPTIMIZERS_FOLDER):
+    if role is Role.SKIP or (role is Role.BREAK and vm.frame and _is_of_optimizer(vm.frame.code)):
         return vm.heap.constant(_carry_on)
-    if role is not Role.IGNORE:
+    # Once PyTorch's compiler has run, parts of the optimizers are marked as disabled too.
+    if role is Role.DISABLE and _is_of_optimizer(getattr(inspect.unwrap(marker), "__code__", marker.__code__)):
+        vm.heap.pin(marker)
+    elif role is not Role.IGNORE:
         raise Unsupported(role.value, "Remove the marker.")
     return attributes.get_attribute(vm, marker, "__wrapped__")

@@ -75,6 +75,10 @@ class LoadError(Error):
     """A saved program cannot be opened."""
 
 
+class Mismatch(Error):
+    """Under the option "check", compiled code and eager gave different results."""
+
+
 class TraceWarning(UserWarning):
     """Part of a program was not captured, or not in the way that was asked for."""
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from torchwick import torch_private
+from torchwick.errors import Location
+from torchwick.frontend.guard_words import GuardWords
 from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import same_atom
 from torchwick.ir import symbolic
@@ -32,11 +32,12 @@ ARGS, KWARGS = "args", "kwargs"
 class Guards:
     """Checks run in the order in which the program read, so each may rely on those before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, locate: Callable[[], Location | None] = lambda: None) -> None:
+        self._locate = locate
         self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)
         self._variables: dict[str, str] = {}
         self._subjects: dict[str, str] = {}  # the label of each variable
-        self._conditions: set[str] = set()
+        self._conditions: dict[str, Location | None] = {}
         self.constant = self._writer.constant
 
     def stored(self, source: Source) -> Source:
@@ -53,11 +54,12 @@ class Guards:
 
     def require(self, condition: str) -> None:
         if condition not in self._conditions:
-            self._conditions.add(condition)
+            self._conditions[condition] = self._locate()
             self._writer.lines.append(f"if not ({condition}): return")
 
     def identity(self, source: Source, value: object) -> None:
         if source.code != self.constant(value):
+            self._subjects.setdefault(source.code, source.label)
             self.require(f"{source.code} is {self.constant(value)}")
 
     def exact_type(self, source: Source, kind: type) -> None:
@@ -82,6 +84,8 @@ class Guards:
 
     def bind(self, symbol: symbolic.Symbolic, code: str) -> None:
         self._writer.lines.append(f"{symbol} = {code}")
+        variable, dot, reader = code.removeprefix("float(").partition(".")
+        self._subjects[symbol.text] = self._subjects.get(variable.rstrip(")"), variable) + dot + reader
 
     def type_of_tensor(self, source: Source, tensor: torch.Tensor, varying: TensorType | None) -> None:
         found, constant = source.code, self.constant
@@ -103,14 +107,4 @@ class Guards:
     def build(self, *groups: Iterable[Source]) -> Check:
         """The function gives a tuple of values for each group of sources, or None when a guard fails."""
         result = tuple_of(tuple_of(source.code for source in group) for group in groups)
-        return Check(self._writer, result, functools.partial(_explain, self._writer, self._subjects))
-
-
-def _explain(writer: FunctionWriter, subjects: dict[str, str], args: Any, kwargs: Any) -> str:
-    """Says which guard fails, by running them all again with each one returning its own text."""
-    lines = [f" {line} {line[8:-9]!r}" if line.startswith("if not") else f" {line}" for line in writer.lines]
-    failed = writer.build([ARGS, KWARGS], ["try:", *lines, "except Exception:", " return ''"])(args, kwargs)
-    codes = sorted((code for code in subjects if re.search(rf"(?<!\w){re.escape(code)}(?!\w)", failed or "")), key=len)
-    if codes:
-        return f"`{subjects[codes[-1]]}` has changed"
-    return f"it assumes that {failed}" if failed else "a value has changed"
+        return Check(self._writer, result, GuardWords(self._writer, self._subjects, self._conditions))

@@ -52,7 +52,7 @@ class Effect(NamedTuple):
 
 class Heap:
     def __init__(self, tracing: Tracing, history: History, takes_wrappers: bool = False) -> None:
-        self.guards = Guards()
+        self.guards = Guards(tracing.locate)
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}

@@ -65,6 +65,7 @@ class Interpreter(Machine):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.plan = plan
+        self._located: tuple[Any, Location | None] = None, None
         self.tracing = Tracing(Faking(), self.user_location)
         self.heap = Heap(self.tracing, plan.history, plan.is_transformed)
         self.peeking = Peeking(
@@ -175,7 +176,9 @@ class Interpreter(Machine):
         while frame is not None and is_library(frame.code.co_filename):
             frame = frame.caller
         frame = frame or self.frame
-        return frame.location if frame else None
+        if frame is not None and (place := (frame, frame.position)) != self._located[0]:
+            self._located = place, frame.location  # guards ask in bursts, and finding a line is slow
+        return self._located[1] if frame else None
 
 
 def _can_be_rebuilt(frame: Frame) -> bool:

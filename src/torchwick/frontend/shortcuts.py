@@ -17,6 +17,7 @@ from typing import Any
 from torchwick import pyruntime, torch_private
 from torchwick.errors import Unsupported
 from torchwick.frontend import footprints
+from torchwick.frontend.guard_words import GuardWords
 from torchwick.frontend.values import NATIVE_METHOD_TYPES, is_atom, parts_of, same_atom
 from torchwick.pysource import FunctionWriter
 
@@ -46,7 +47,7 @@ def _reads_only_its_argument(function: Any) -> bool:
 class Check:
     """`run(args, kwargs)` gives what the guards fetch, or None when one fails."""
 
-    def __init__(self, writer: FunctionWriter, result: str, explain: Callable[..., str]) -> None:
+    def __init__(self, writer: FunctionWriter, result: str, explain: GuardWords) -> None:
         self._writer, self._result, self.explain = writer, result, explain
         self._in_full = _guarded(writer, [*writer.lines, f"return locals() if shows else {result}"], "shows=False")
         self.run: Callable[..., Any] = self._slowly

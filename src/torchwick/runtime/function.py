@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import logging
 import types
 import weakref
@@ -12,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torchwick import interrupts, pyruntime, torch_private
-from torchwick.errors import GraphBreak, GuardFailed, Location, Unsupported, describe, warn
+from torchwick.errors import GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library, warn
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.concrete import take_one_step
 from torchwick.frontend.frames import Suspension
+from torchwick.frontend.guard_words import Recompile
 from torchwick.frontend.guards import Source
 from torchwick.frontend.interpreter import Plan
 from torchwick.frontend.library.registry import handles
@@ -92,6 +94,7 @@ class Compiler:
         self._entry = _Site(self.settings.dynamic, trusts_errors=True)
         self._sites: dict[Any, _Site] = {}
         self._tally = Tally()
+        self.recompiles: list[Recompile] = []
         self._compiles = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
         self._warned: set[tuple[str, Location | None]] = set()
@@ -152,7 +155,7 @@ class Compiler:
         held = interrupts.Held() if variant.trains else None
         try:
             outputs = variant.run(*fetched[0])
-        except torch_private.RecomputedEnough:
+        except (torch_private.RecomputedEnough, Mismatch):
             raise
         except interrupts.Interrupted as interrupted:
             raise interrupted.error from None
@@ -194,13 +197,15 @@ class Compiler:
             raise
 
     def _at_limit(self, site: _Site, start: Start) -> Unsupported:
-        guard = site.variants[0].check.explain(start.args, start.kwargs)  # type: ignore[attr-defined]
+        guard = site.variants[0].check.explain(start.args, start.kwargs)
         cause = (
             f"it has reached its limit of {self.settings.recompile_limit} captures; the last does not apply, as {guard}"
         )
         return Unsupported(cause, "Keep that the same between calls, or raise options={'recompile_limit': ...}.")
 
     def _compile(self, site: _Site, start: Start) -> _Variant | Raises:
+        if site.variants:
+            self._note_recompile(site.variants[0], start)
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
         speculations = sum(variant.speculates for variant in site.variants)
         may_peek = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
@@ -219,6 +224,15 @@ class Compiler:
                 gc.collect(0)
         site.variants = (variant, *site.variants)
         return variant
+
+    def _note_recompile(self, latest: _Variant, start: Start) -> None:
+        why = latest.check.explain(start.args, start.kwargs)
+        resumed = [frame.location for frame in start.args] if type(start) is Resumption else []
+        where = next((place for place in resumed[::-1] if not is_library(place.file)), self._location)
+        why = why._replace(location=why.location or where)
+        if why not in self.recompiles and len(self.recompiles) < RECOMPILE_LIMIT:
+            self.recompiles.append(why)
+        logger.info("%s", describe(f"`{self._name}` compiles again: {why.cause}", why.location, why.remedy))
 
     def _variant_for(self, outcome: Captured | GivenUp) -> _Variant:
         if isinstance(outcome, GivenUp):
@@ -270,7 +284,7 @@ class Compiler:
 
     @property
     def _location(self) -> Location | None:
-        code = getattr(getattr(self.target, "forward", self.target), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(self.target, "forward", self.target)), "__code__", None)
         return Location(code.co_filename, code.co_firstlineno) if code else None
 
 

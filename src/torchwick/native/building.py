@@ -18,6 +18,7 @@ from torchwick.native.jit import jit_for
 from torchwick.native.partition import Stretch
 from torchwick.native.schedule.pipeline import schedule
 from torchwick.native.target import Target
+from torchwick.native.timing import Stopwatch
 from torchwick.native.views import Roots
 
 
@@ -34,17 +35,20 @@ class Built(NamedTuple):
     scratch_bytes: int
 
 
-def build(stretch: Stretch, roots: Roots, target: Target) -> Built | None:
+def build(stretch: Stretch, roots: Roots, target: Target, stopwatch: Stopwatch | None = None) -> Built | None:
     """None when there is nothing to compute."""
     jit, has_team = jit_for(target), bool(threads.openmp_symbols())
-    text = _spelled(stretch, roots)
+    text = None if stopwatch else _spelled(stretch, roots)
     key = text and f"{_sources_stamp()} {jit.identity} {has_team} {text}"
     if key and (stored := cache.fetch(key)) and jit.load((built := Built(*json.loads(stored))).key):
         return built
     plan = schedule(stretch, roots, target)
     if not plan.launches:
         return None
-    entry, places = entry_code(plan, target, has_team), {v: n for n, v in enumerate(stretch.inputs + stretch.outputs)}
+    if stopwatch:
+        stopwatch.describe(stretch, plan.steps)
+    entry = entry_code(plan, target, has_team, is_timed=bool(stopwatch))
+    places = {v: n for n, v in enumerate(stretch.inputs + stretch.outputs)}
     tensors = [places[value] for value in plan.tensors]
     built = Built(entry.function.name, jit.add(entry.function), len(plan.launches), tensors, *entry[1:])
     if key:

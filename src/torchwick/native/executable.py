@@ -15,6 +15,7 @@ from torchwick.native.building import Built, build
 from torchwick.native.jit import jit_for
 from torchwick.native.partition import Stretch
 from torchwick.native.target import Target
+from torchwick.native.timing import Stopwatch
 from torchwick.native.views import Roots
 from torchwick.ops.own import OwnOp
 from torchwick.ops.table import aten
@@ -30,10 +31,12 @@ class NativeCall(OwnOp):
     is_native = True
 
     def __init__(self, stretch: Stretch, roots: Roots, target: Target) -> None:
-        built, wrapper = build(stretch, roots, target), _Wrapper(stretch, roots)
+        stopwatch = Stopwatch.if_wanted()
+        built, wrapper = build(stretch, roots, target, stopwatch), _Wrapper(stretch, roots)
         self.kernel_count = built.kernels if built else 0
         if built:
-            wrapper.call(jit_for(target).builtin(built.name), built)
+            builtin, count = jit_for(target).builtin(built.name), len(built.numbers) + len(built.tensors)
+            wrapper.call(stopwatch.around(builtin, count) if stopwatch else builtin, built)
         self.symbols = sorted(wrapper.symbols, key=repr)
         super().__init__(wrapper.finish(self.symbols), "torchwick.native")
 

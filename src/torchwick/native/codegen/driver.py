@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,12 +81,13 @@ class _Table:
         return builder
 
 
-def entry_code(schedule: Schedule, target: Target, has_team: bool) -> Entry:
+def entry_code(schedule: Schedule, target: Target, has_team: bool, is_timed: bool = False) -> Entry:
+    """A timed entry takes one more address after the tensors', where it stores readings of the clock."""
     codes = [kernel_code(launch.kernel, len(launch.arguments), target) for launch in schedule.launches]
     # Each thread's memory starts with its progress counters, one for each launch.
     needs = dict.fromkeys([CACHE_LINE, *(code.scratch_bytes for code in codes)])
     scratch_bytes = aligned(8 * len(codes)) + functools.reduce(functools.partial(apply, "max"), needs)
-    work, table = sum(code.work for code in codes), _Table(len(schedule.tensors))
+    work, table = sum(code.work for code in codes), _Table(len(schedule.tensors) + is_timed)
     long = not known_at_most(work, _WORTH_A_TEAM - 1)
     team = has_team and long and any(code.parallel for code in codes)
     memory = schedule.arena_bytes + scratch_bytes
@@ -180,6 +182,15 @@ def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_by
     scratch = builder.offset("i8", counters, aligned(8 * len(codes)))
     progress_stride = builder.integer("sdiv", scratch_bytes, 8)
     was_shared: bool | str = False
+
+    def read_clock(position: int) -> None:
+        if table.workspace > len(schedule.tensors):
+            if team:
+                builder.call("void", "GOMP_barrier")
+            with builder.when(is_first):
+                reading = builder.offset("i64", base(len(schedule.tensors)), 2 * position)
+                builder.call("i32", "clock_gettime", ("i32", time.CLOCK_MONOTONIC), ("ptr", reading))
+
     for position, (code, (_, arguments, commits)) in enumerate(zip(codes, schedule.launches)):
         shared: bool | str = team and code.parallel
         if shared and type(code.work) is not int:
@@ -188,6 +199,7 @@ def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_by
             with _when_either(builder, shared, was_shared):
                 builder.call("void", "GOMP_barrier")
         was_shared = shared
+        read_clock(position)
         sharers = builder.choose(shared, threads, 1) if isinstance(shared, str) else threads if shared else 1
         with contextlib.ExitStack() as conditions:
             conditions.enter_context(_when_either(builder, shared or not team, is_first))
@@ -198,4 +210,5 @@ def _body(schedule: Schedule, codes: list[KernelCode], table: _Table, scratch_by
             integers = thread, sharers, progress_stride
             pointers = builder.offset("i64", first_counters, position), scratch, *buffers
             builder.invoke(builder.refer(code.function), integers, pointers, code.numbers)
+    read_clock(len(codes))
     return builder.finish("run")

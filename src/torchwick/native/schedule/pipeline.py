@@ -39,6 +39,7 @@ class Schedule:
     launches: list[Launch]
     tensors: list[Value]  # the inputs and outputs that the kernels touch
     arena_bytes: int
+    steps: list[Step]  # one for each launch, still in terms of values
 
 
 def schedule(stretch: Stretch, roots: Roots, target: Target) -> Schedule:
@@ -70,4 +71,4 @@ def schedule(stretch: Stretch, roots: Roots, target: Target) -> Schedule:
             for value, offset in pointers
         ]
         launches.append(Launch(collapsed.get(kernel, kernel), arguments, step.commits))
-    return Schedule(launches, tensors, arena_bytes)
+    return Schedule(launches, tensors, arena_bytes, steps)

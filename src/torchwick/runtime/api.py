@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
@@ -64,6 +65,7 @@ def compile(
             PyTorch's kernels.
         mode: any mode of `torch.compile`. They all give the same code.
         options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly.
+            "check": True compares each graph with eager on every call, and raises an `Error` at a difference.
             Other keys are ignored, so that options written for `torch.compile` do no harm.
         disable: run eagerly.
     """
@@ -75,6 +77,10 @@ def compile(
     if type(limit) is not int or limit < 1:
         raise ValueError(f"the option 'recompile_limit' must be a positive integer, not {limit!r}")
     settings = Settings(BACKENDS[backend], fullgraph, disable, limit, dynamic)
+    if (options or {}).get("check"):
+        from torchwick.runtime.verifying import checked_backend
+
+        settings = dataclasses.replace(settings, backend=functools.partial(checked_backend, settings.backend))
     return functools.partial(_wrap, settings=settings) if model is None else _wrap(model, settings)
 
 

@@ -14,10 +14,10 @@ from torchwick.ir.symbolic import Symbolic
 
 
 def format_graph(graph: Graph) -> str:
-    return "\n".join(_Printer().lines(graph, "graph"))
+    return "\n".join(Printer().lines(graph, "graph"))
 
 
-class _Printer:
+class Printer:
     def __init__(self) -> None:
         self._names: dict[Value, str] = {}
         self._taken: set[str] = set()
@@ -28,11 +28,14 @@ class _Printer:
         yield from (f"  assume {guard}" for guard in graph.guards)
         yield from (f"  {self._declare(value)} = constant" for value in graph.constants)
         for node in graph.nodes:
-            targets = [*map(self._declare, node.outputs), *map(repr, leaves(Symbolic, node.result))]
-            yield f"  {', '.join(targets)}{' = ' if targets else ''}{self._call(node)}{_comment(node)}"
+            yield f"  {self.statement(node)}{_comment(node)}"
             for role, subgraph in node.subgraphs.items():
                 yield from (f"    {line}" for line in self.lines(subgraph, role))
         yield f"  return {', '.join(map(self._show, graph.outputs))}".rstrip()
+
+    def statement(self, node: Node) -> str:
+        targets = [*map(self._declare, node.outputs), *map(repr, leaves(Symbolic, node.result))]
+        return f"{', '.join(targets)}{' = ' if targets else ''}{self._call(node)}"
 
     def _declare(self, value: Value) -> str:
         name = value.name if value.name and value.name not in self._taken else f"{value.name}%{next(self._numbers)}"

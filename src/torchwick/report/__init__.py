@@ -1,0 +1,1 @@
+"""What a person reads: `explain`, its page, and the command line."""

@@ -1,0 +1,113 @@
+"""A graph as an SVG picture: each op lies below those that feed it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from torchwick.dispatch.schema import behaviour
+from torchwick.errors import Location
+from torchwick.frontend.guard_words import plain_label
+from torchwick.ir.graph import Graph, Value, leaves
+from torchwick.report.findings import Fallback, op_name
+from torchwick.report.listing import places, source_of, type_of_result
+from torchwick.report.markup import Markup, tag
+
+MOST_OPS = 600
+_WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN, _LETTERS = 124, 34, 138, 52, 40, 17
+
+
+@dataclass(eq=False)
+class _Box:
+    title: str
+    detail: str
+    kind: str
+    location: Location | None = None
+    sources: list[_Box] = field(default_factory=list)
+    row: int = 0
+    column: float = 0.0
+
+
+def picture(graph: Graph, fallbacks: Collection[Fallback], key_of: Callable[[Location | None], str]) -> Markup:
+    boxes = _boxes(graph, fallbacks)
+    _arrange(boxes)
+    width = round(max(box.column for box in boxes) * _COLUMN) + _WIDTH + 2 * _MARGIN
+    height = max(box.row for box in boxes) * _ROW + _HEIGHT + 16
+    edges = [_edge(source, box) for box in boxes for source in box.sources]
+    drawn = [_drawn(box, key_of(box.location)) for box in boxes]
+    return tag("svg", edges, drawn, width=width, height=height, role="img", aria_label="The graph's data flow")
+
+
+def _boxes(graph: Graph, fallbacks: Collection[Fallback]) -> list[_Box]:
+    """A module's weights, and views of them, would double the picture and say little. They are left out."""
+    made = {
+        value: _Box(plain_label(value.name) or "input", str(value.type), "input")
+        for value in graph.inputs
+        if plain_label(value.name) == value.name
+    }
+    boxes, slow_lines = [], {location for _, location in fallbacks}
+    inputs, slow_ops = list(made.values()), {op.split(".")[min(1, op.count("."))] for op, _ in fallbacks}
+    for node in graph.nodes[:MOST_OPS]:
+        sources, is_view = [made[value] for value in node.inputs if value in made], behaviour(node.op).is_view
+        if sources or not is_view:
+            is_slow = node.location in slow_lines and op_name(node) in slow_ops
+            kind = "fallback" if is_slow else "view" if is_view else "op"
+            boxes.append(_Box(op_name(node), type_of_result(node), kind, node.location, list(dict.fromkeys(sources))))
+            made.update(dict.fromkeys(node.outputs, boxes[-1]))
+    results = list(dict.fromkeys(made[value] for value in leaves(Value, graph.outputs) if value in made))
+    if (left_out := len(graph.nodes) - MOST_OPS) > 0:
+        boxes.append(_Box("and so on", f"{left_out:,} more ops", "input", None, boxes[-1:]))
+    elif results or not boxes:
+        boxes.append(_Box("result", "", "input", None, results))
+    used = {source for box in boxes for source in box.sources}
+    return [box for box in inputs if box in used] + boxes
+
+
+def _arrange(boxes: list[_Box]) -> None:
+    readers: dict[_Box, list[_Box]] = {box: [] for box in boxes}
+    for box in boxes:
+        box.row = max((source.row + 1 for source in box.sources), default=0)
+        for source in box.sources:
+            readers[source].append(box)
+    for box in reversed(boxes):  # as late as can be, so that side inputs stay near their readers
+        box.row = min((reader.row - 1 for reader in readers[box]), default=box.row)
+    rows: dict[int, list[_Box]] = {}
+    for box in boxes:
+        rows.setdefault(box.row, []).append(box)
+    for _, row in sorted(rows.items()):
+        wishes = {box: statistics.fmean(s.column for s in box.sources) for box in row if box.sources}
+        row.sort(key=lambda box: wishes.get(box, float("inf")))
+        for place, box in enumerate(row):
+            box.column = place - (len(row) - 1) / 2
+    left = min(box.column for box in boxes)
+    for box in boxes:
+        box.column -= left
+
+
+def _corner(box: _Box) -> tuple[int, int]:
+    return round(box.column * _COLUMN) + _MARGIN, box.row * _ROW + 8
+
+
+def _edge(source: _Box, target: _Box) -> Markup:
+    (x, y), (u, v) = _corner(source), _corner(target)
+    if target.row - source.row > 1:  # round the side of the rows between
+        x, y, u, v, side = x + _WIDTH, y + _HEIGHT // 2, u + _WIDTH, v + _HEIGHT // 2, max(x, u) + _WIDTH + _MARGIN
+        return tag("path", d=f"M{x} {y}C{side} {y} {side} {v} {u} {v}")
+    x, y, u = x + _WIDTH // 2, y + _HEIGHT, u + _WIDTH // 2
+    return tag("path", d=f"M{x} {y}C{x} {v} {u} {y} {u} {v}")
+
+
+def _drawn(box: _Box, key: str) -> Markup:
+    def label(style: str, text: str, y: int) -> Markup:
+        return tag(style, text if len(text) <= _LETTERS else text[: _LETTERS - 1] + "…", x=_WIDTH // 2, y=y)
+
+    return tag(
+        f"g.{box.kind}",
+        tag("title", f"{box.title} {box.detail}  {places([box.location])}  {source_of(box.location)}".strip()),
+        tag("rect", width=_WIDTH, height=_HEIGHT, rx=_HEIGHT // 2 if box.kind == "input" else 6),
+        label("text", box.title, 15 if box.detail else 21),
+        label("text.type", box.detail, 28),
+        transform="translate({} {})".format(*_corner(box)),
+        data_line=key,
+    )

@@ -8,6 +8,7 @@ from torchwick.dispatch.hooks import is_compiling
 from torchwick.dispatch.operator import Operator
 from torchwick.errors import BranchMismatch, DataDependent, Error, GraphBreak, GuardFailed, LoadError, TraceWarning
 from torchwick.frontend.markers import disable, graph_break
+from torchwick.report.api import explain
 from torchwick.runtime.api import compile, reset, stats
 from torchwick.runtime.decompositions import decompositions, register_decomposition
 from torchwick.runtime.exporting.api import export
@@ -35,6 +36,7 @@ __all__ = [
     "cond",
     "decompositions",
     "disable",
+    "explain",
     "export",
     "graph_break",
     "is_compiling",

@@ -72,6 +72,17 @@ def test_it_names_the_first_op_and_undoes_the_writes(faulty, dynamic):
     assert total == 0 and not log
 
 
+def test_it_looks_past_loops_and_sizes_from_data(faulty):
+    def settle(x):
+        while x.max() > 1:
+            x = x / 2
+        kept = x[x > 0.3] * x.sum().item()
+        return kept.sin().sum() + 1
+
+    with pytest.raises(torchwick.Error, match=r"`aten.sin.default` is the first.*\n.*return kept.sin"):
+        torchwick.compile(settle, options=CHECK, dynamic=True)(torch.arange(6.0))
+
+
 def test_bad_input_raises_eagers_error():
     with pytest.raises(IndexError):
         torchwick.compile(lambda x, index: x[index], options=CHECK)(torch.ones(2), torch.tensor([5]))

@@ -1,5 +1,7 @@
 """The page, and that the program's names and strings stay text in it and in generated code."""
 
+import base64
+import hashlib
 import html.parser
 import os
 import shutil
@@ -14,6 +16,10 @@ import torchwick
 
 NAMES = ["</script><script>document.title='run'</script>", "<img src=x>", 'it\'s "so"\nraise SystemExit', "{0}\\", "`"]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+POINT = """
+document.querySelector("g.op").dispatchEvent(new MouseEvent("mouseover", {bubbles: true}));
+document.currentScript.remove();
+"""
 
 
 def odd(holder, table, **named):
@@ -76,11 +82,16 @@ def test_names_stay_text_in_reports(report):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_in_a_browser(report, tmp_path):
-    report.to_html(page := tmp_path / "report.html")
+    text = report.to_html(page := tmp_path / "report.html")
+    assert page.read_text(encoding="utf-8") == text
+    digest = base64.b64encode(hashlib.sha256(POINT.encode()).digest()).decode()
+    text = text.replace("script-src", f"script-src 'sha256-{digest}'")
+    page.write_text(f"{text}<script>{POINT}</script>", encoding="utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync enable-logging=stderr dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     command = [CHROMIUM, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile", page.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert_only_text(shown.stdout)
+    assert 'class="passage lit"' in shown.stdout
     assert "<title>odd - torchwick</title>" in shown.stdout
     assert "CONSOLE" not in shown.stderr  # no error in the script, and nothing that the page's policy refused

@@ -26,7 +26,7 @@ _MODES = {"torch.is_grad_enabled()": "grad mode", "torch.is_inference_mode_enabl
 _KEEP = "Keep it the same between calls, or let each kind of call compile once."
 _SIZES = "A size varies from its second value on, so this settles. dynamic=True lets it vary from the first."
 _SMALL = "Sizes of 0 and 1 get their own code. Warm it up with such a call."
-_NUMBER = "A number varies from its second value on, unless Python needs it, as in range(n). A tensor always may."
+_NUMBER = "A number varies from its second value on, unless Python needs it, as in range(n). Or pass a tensor."
 
 
 class Guard(NamedTuple):

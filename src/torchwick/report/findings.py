@@ -87,9 +87,8 @@ class Report:
 
     def counts(self) -> dict[str, int]:
         parts: dict[str, Any] = {"graph": self.graphs, "break": self.breaks, "recompile": self.recompiles}
-        return {
-            noun: len(part) for noun, part in (parts | {"kernel": self.kernels, "fallback": self.fallbacks}).items()
-        }
+        parts |= {"kernel": self.kernels, "fallback": self.fallbacks}
+        return {noun: len(part) for noun, part in parts.items()}
 
     def findings(self) -> list[tuple[str, list[Finding]]]:
         """Those of one kind at one line come together."""

@@ -14,7 +14,7 @@ from torchwick.report.findings import Fallback, op_name
 from torchwick.report.listing import places, source_of, type_of_result
 from torchwick.report.markup import Markup, tag
 
-MOST_OPS = 600
+MOST_OPS = 1000
 _WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN, _LETTERS = 124, 34, 138, 52, 40, 17
 
 
@@ -31,16 +31,16 @@ class _Box:
 
 def picture(graph: Graph, fallbacks: Collection[Fallback], key_of: Callable[[Location | None], str]) -> Markup:
     boxes = _boxes(graph, fallbacks)
-    _arrange(boxes)
+    rows = _arranged(boxes)
     width = round(max(box.column for box in boxes) * _COLUMN) + _WIDTH + 2 * _MARGIN
     height = max(box.row for box in boxes) * _ROW + _HEIGHT + 16
-    edges = [_edge(source, box) for box in boxes for source in box.sources]
+    edges = [_edge(source, box, rows) for box in boxes for source in box.sources]
     drawn = [_drawn(box, key_of(box.location)) for box in boxes]
     return tag("svg", edges, drawn, width=width, height=height, role="img", aria_label="The graph's data flow")
 
 
 def _boxes(graph: Graph, fallbacks: Collection[Fallback]) -> list[_Box]:
-    """A module's weights, and views of them, would double the picture and say little. They are left out."""
+    """Views and a module's weights would double the picture and say little. They are left out."""
     made = {
         value: _Box(plain_label(value.name) or "input", str(value.type), "input")
         for value in graph.inputs
@@ -50,9 +50,11 @@ def _boxes(graph: Graph, fallbacks: Collection[Fallback]) -> list[_Box]:
     inputs, slow_ops = list(made.values()), {op.split(".")[min(1, op.count("."))] for op, _ in fallbacks}
     for node in graph.nodes[:MOST_OPS]:
         sources, is_view = [made[value] for value in node.inputs if value in made], behaviour(node.op).is_view
-        if sources or not is_view:
+        if is_view:
+            made.update({value: source for value in node.outputs for source in sources[:1]})
+        else:
             is_slow = node.location in slow_lines and op_name(node) in slow_ops
-            kind = "fallback" if is_slow else "view" if is_view else "op"
+            kind = "fallback" if is_slow else "op"
             boxes.append(_Box(op_name(node), type_of_result(node), kind, node.location, list(dict.fromkeys(sources))))
             made.update(dict.fromkeys(node.outputs, boxes[-1]))
     results = list(dict.fromkeys(made[value] for value in leaves(Value, graph.outputs) if value in made))
@@ -64,7 +66,7 @@ def _boxes(graph: Graph, fallbacks: Collection[Fallback]) -> list[_Box]:
     return [box for box in inputs if box in used] + boxes
 
 
-def _arrange(boxes: list[_Box]) -> None:
+def _arranged(boxes: list[_Box]) -> list[list[_Box]]:
     readers: dict[_Box, list[_Box]] = {box: [] for box in boxes}
     for box in boxes:
         box.row = max((source.row + 1 for source in box.sources), default=0)
@@ -72,10 +74,10 @@ def _arrange(boxes: list[_Box]) -> None:
             readers[source].append(box)
     for box in reversed(boxes):  # as late as can be, so that side inputs stay near their readers
         box.row = min((reader.row - 1 for reader in readers[box]), default=box.row)
-    rows: dict[int, list[_Box]] = {}
+    rows: list[list[_Box]] = [[] for _ in range(max(box.row for box in boxes) + 1)]
     for box in boxes:
-        rows.setdefault(box.row, []).append(box)
-    for _, row in sorted(rows.items()):
+        rows[box.row].append(box)
+    for row in rows:
         wishes = {box: statistics.fmean(s.column for s in box.sources) for box in row if box.sources}
         row.sort(key=lambda box: wishes.get(box, float("inf")))
         for place, box in enumerate(row):
@@ -83,17 +85,22 @@ def _arrange(boxes: list[_Box]) -> None:
     left = min(box.column for box in boxes)
     for box in boxes:
         box.column -= left
+    return rows
 
 
 def _corner(box: _Box) -> tuple[int, int]:
     return round(box.column * _COLUMN) + _MARGIN, box.row * _ROW + 8
 
 
-def _edge(source: _Box, target: _Box) -> Markup:
+def _edge(source: _Box, target: _Box, rows: list[list[_Box]]) -> Markup:
     (x, y), (u, v) = _corner(source), _corner(target)
-    if target.row - source.row > 1:  # round the side of the rows between
-        x, y, u, v, side = x + _WIDTH, y + _HEIGHT // 2, u + _WIDTH, v + _HEIGHT // 2, max(x, u) + _WIDTH + _MARGIN
-        return tag("path", d=f"M{x} {y}C{side} {y} {side} {v} {u} {v}")
+    if target.row - source.row > 1:  # round the outside of the rows between
+        is_left = source is not rows[source.row][-1] and source.column <= target.column
+        passed = [_corner(row[0 if is_left else -1])[0] for row in rows[source.row : target.row + 1] if row]
+        gap, shift = 14 + 8 * (source.row % 3), 0 if is_left else _WIDTH
+        side = min(passed) - gap if is_left else max(passed) + _WIDTH + gap
+        x, y, u, v, near = x + shift, y + _HEIGHT // 2, u + shift, v + _HEIGHT // 2, side + (10 if is_left else -10)
+        return tag("path", d=f"M{x} {y}H{near}Q{side} {y} {side} {y + 10}V{v - 10}Q{side} {v} {near} {v}H{u}")
     x, y, u = x + _WIDTH // 2, y + _HEIGHT, u + _WIDTH // 2
     return tag("path", d=f"M{x} {y}C{x} {v} {u} {y} {u} {v}")
 

@@ -42,9 +42,11 @@ def checked_backend(backend: Backend, graph: Graph, tape: Tape | None, tally: Ta
             got = [*outputs, *(args[position] for position in written)]
             if found := _first_difference([*graph.outputs, *written_inputs(graph)], got, before.replay(reference)):
                 node, how = _culprit(backend, graph, before) or (_maker(graph, found[0]), found[1])
-                before.undo_writes(args)
                 cause = f"`{node.op}` is the first op that differs from eager: {how}"
                 raise Mismatch(describe(cause, node.location, _REMEDY))
+        except BaseException:
+            before.undo_writes(args)  # a graph that fails must have done nothing
+            raise
         finally:
             after.restore()
         return outputs

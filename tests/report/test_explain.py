@@ -128,6 +128,14 @@ def test_modes_and_sizes_that_vary():
     assert mode.cause == "grad mode has changed: it was on, and now is off"
 
 
+def test_a_variable_that_is_closed_over():
+    factor = 2
+    explained = torchwick.explain(lambda x: x * factor)
+    assert "`factor` is 2" in [guard.text for guard in explained(ONES).guards if not guard.is_routine]
+    factor = 3
+    assert explained(ONES).recompiles[0].cause == "`factor` has changed: it was 2, and now is 3"
+
+
 def test_a_call_that_runs_eagerly_says_why():
     report = torchwick.explain(lambda x: eval("x + 1"))(ONES)
     assert report.eager and not report.graphs and "Ran eagerly" in str(report) and report.to_html()

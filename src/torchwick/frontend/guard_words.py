@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 import gc
 import re
@@ -23,6 +24,8 @@ _PASSED_THROUGH = re.compile(r"\._(?:modules|parameters|buffers)(?=\.)|^[\w.<>]*
 _PLUMBING = re.compile(r"^$|^\.|^_|__|\.keys\b|\(\)$|\.stack\[|^exception$|_hooks\b|\._(modules|parameters|buffers)\b")
 _MODES = {"torch.is_grad_enabled()": "grad mode", "torch.is_inference_mode_enabled()": "inference mode"}
 
+_SIZED = (tuple, list, dict, set, collections.OrderedDict, collections.deque)
+_SAME_BASES = "has the same base classes"
 _KEEP = "Keep it the same between calls, or let each kind of call compile once."
 _SIZES = "A size varies from its second value on, so this settles. dynamic=True lets it vary from the first."
 _SMALL = "Sizes of 0 and 1 get their own code. Warm it up with such a call."
@@ -126,14 +129,16 @@ class GuardWords:
             remedy = _SMALL if re.fullmatch(r"s\d+ >= 2", condition) else _KEEP
             return Recompile(f"it assumed that {claim}{now}", location, remedy)
         value = eval(subject, scope)
-        now = f"has length {len(value)}" if measures and type(value) in (tuple, list, dict) else f"is {shown(value)}"
+        now = f"has length {len(value)}" if measures and type(value) in _SIZED else f"is {shown(value)}"
         remedy = _NUMBER if type(value) in (int, float) else _KEEP
         if shape := re.match(r"(\w+\.shape == \(.*?\)) and ", condition):
             remedy = _KEEP if eval(shape[1], scope) else _SMALL if {0, 1} & set(value.shape) else _SIZES
         now = f"is {'on' if value else 'off'}" if self._label(subject) in _MODES else now
         before = re.sub(r"^has", "had", re.sub(r"^is", "was", claim))
         after = f", and now {now}" if now != claim and (claim.startswith("is") or now.startswith("has")) else ""
-        return Recompile(f"{self._name(subject)} has changed: it {before}{after}", location, remedy)
+        after = ", and now has" if claim.startswith("has no ") else after
+        how = "" if claim == _SAME_BASES or now == claim else f": it {before}{after}"
+        return Recompile(f"{self._name(subject)} has changed{how}", location, remedy)
 
     def _read(self, condition: str) -> _Reading:
         known = self._writer.namespace
@@ -159,7 +164,7 @@ class GuardWords:
         if found := match(r"type\((.*)\) is (c\d+)"):
             return _Reading(found[1], f"is {_an(known[found[2]].__name__)}", True)
         if found := match(r"(c\d+)\.__mro__ is c\d+"):
-            return _Reading(found[1], "has the same base classes", True)
+            return _Reading(found[1], _SAME_BASES, True)
         if found := match(r"len\(set\(map\(id, \((.*), \)\)\)\) == \d+"):
             return _Reading("", f"{', '.join(map(self._name, found[1].split(', ')))} are different objects", True)
         if found := match(r"(?:len|c\d+)\((\w+)\) == (\d+)"):
@@ -188,14 +193,29 @@ class GuardWords:
             if type(value) is types.MappingProxyType and (cls := owners.get(_table_behind(value))):
                 names[code] = f"the class `{cls.__name__}`"
         for line in self._writer.lines:
-            found = re.fullmatch(r"(v\d+) = (c\d+)\((\w+)\)", line)
-            is_getter = found and type(known[found[2]]) is types.MethodWrapperType
-            if found and is_getter and getattr(known[found[2]].__self__, "__name__", "") == "__dict__":
-                names[found[1]] = f"`{self._label(found[3]) or self._spelled(found[3]).strip('`')}.__dict__`"
+            variable, _, expression = line.partition(" = ")
+            if (field := self._field(expression)).endswith(".__dict__`"):
+                names[variable] = field
         return names
 
+    def _field(self, code: str) -> str:
+        """The name of what a descriptor reads, if the code is such a read."""
+        found = re.fullmatch(r"(c\d+)\((\w+)\)", code)
+        if not found or type(getter := self._writer.namespace[found[1]]) is not types.MethodWrapperType:
+            return ""
+        return f"`{self._label(found[2]) or self._spelled(found[2]).strip('`')}.{getter.__self__.__name__}`"  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def _cells(self) -> tuple[str, ...]:
+        """The variables that the compiled function closes over."""
+        root = next((self._writer.namespace.get(code) for code, label in self._labels.items() if label == "self"), None)
+        return root.__code__.co_freevars if type(root) is types.FunctionType else ()
+
     def _label(self, code: str) -> str:
-        return plain_label(self._labels.get(code, ""))
+        label = plain_label(self._labels.get(code, ""))
+        if (cell := re.match(r"self\.__closure__\[(\d+)\]", label)) and int(cell[1]) < len(self._cells):
+            return self._cells[int(cell[1])] + label[cell.end() :]
+        return label
 
     def _name(self, code: str) -> str:
         if entry := re.fullmatch(r"(\w+)\['(\w+)'\]", code):
@@ -208,6 +228,8 @@ class GuardWords:
             if pending := re.fullmatch(r"(.*)\.stack(\[\d+\])+", label):
                 return f"an intermediate value in `{pending[1]}`"
             return _MODES.get(label, f"`{label}`")
+        if field := self._field(code):
+            return field
         return self._spelled(code) if code in self._writer.namespace or not code.isidentifier() else "an object"
 
     def _spelled(self, code: str) -> str:

@@ -73,7 +73,7 @@ class Observer(Compiler):
         self._broken: dict[Finding, None] = {}
         self._eager: dict[Finding, None] = {}
         self._is_served = False
-        changes: Any = {"backend": self._timed_backend, "fullgraph": False, "is_quiet": False}
+        changes: Any = {"backend": self._timed_backend, "fullgraph": False, "is_quiet": False, "foreign": None}
         super().__init__(self._original.target, dataclasses.replace(self._original.settings, **changes))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -84,6 +84,7 @@ class Observer(Compiler):
 
     def _timed_backend(self, graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
         self._notes.append(notes := _Notes(graph))
+        notes.faults = tally.faults
         token = timing.wanted.set(notes.stopwatches)
         try:
             return notes.timed(self._original.settings.backend(graph, tape, notes))
@@ -115,7 +116,7 @@ class Observer(Compiler):
         return super()._variant_for(outcome)
 
     def _report(self, reason: Unsupported | None) -> None:
-        reason = reason or Unsupported("the stance is 'eager_on_recompile'", "Warm it up before setting the stance.")
+        reason = reason or Unsupported("the stance is 'eager_on_recompile', or an earlier compile failed", "")
         self._eager[self._finding(reason)] = None
 
     def _finding(self, reason: Unsupported) -> Finding:

@@ -54,7 +54,7 @@ class Heap:
     def __init__(
         self, tracing: Tracing, history: History, takes_wrappers: bool = False, carries_subclasses: bool = False
     ) -> None:
-        self.guards = Guards()
+        self.guards = Guards(tracing.locate)
         self.effects: list[Effect] = []
         self.inputs: list[Older] = []
         self.new_classes: dict[int, type] = {}

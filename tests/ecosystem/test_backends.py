@@ -26,7 +26,7 @@ def served(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     registry._discover_entrypoint_backends.cache_clear()
     registry._discover_entrypoint_backends()
-    module = importlib.import_module(importlib.metadata.entry_points(name="torchwick")["torchwick"].module)
+    module = importlib.import_module(importlib.metadata.entry_points(group="torch_dynamo_backends")["torchwick"].module)
     made, compile = [], module.compile
     monkeypatch.setattr(module, "compile", lambda *args, **kw: made.append(compile(*args, **kw)) or made[-1])
     yield made

@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-decoder test-pythons test-latest memory lint bench peers conformance fuzz fuzz-loader test-saved
+.PHONY: demo test test-sweeps test-decoder test-pythons test-latest memory lint bench peers conformance fuzz fuzz-loader test-saved
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
 
+# Idle threads must sleep, or they take the cores from the other test processes.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep" $(ARGS)
+
+test-sweeps: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m sweep
 
 test-decoder:
 	tools/on_pythons.sh decoder "$(PYTHONS)"

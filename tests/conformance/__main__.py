@@ -2,10 +2,10 @@
 
 import argparse
 import collections
-import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import pathlib
 import random
 import sys
 import traceback
@@ -15,16 +15,12 @@ import torch
 from checks import CHECKS
 from samples import entries, unwrap_seeding
 
+sys.path.append(str(pathlib.Path(__file__).parent.parent))
+from strictness import raise_faults
+
 WRONG = "WRONG"
 SECONDS_PER_ENTRY = 600
 BATCH = 20
-
-
-class RaiseFaults(logging.Handler):
-    """torchwick logs a fault of its own and carries on, which here would hide it."""
-
-    def emit(self, record):
-        raise record.exc_info[1]
 
 
 def judge(check, ops, answer, options):
@@ -81,7 +77,7 @@ def main():
     torch.set_num_threads(1)
     os.environ["TORCHWICK_CACHE_MB"] = "0"
     unwrap_seeding()
-    logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
+    raise_faults()
     known = entries()
     if unknown := set(options.names) - known.keys():
         parser.error(f"no such entry: {', '.join(sorted(unknown))}")

@@ -2,7 +2,10 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.sweep
 def test_random_programs():
     command = [sys.executable, pathlib.Path(__file__).parent.parent / "fuzz", "--count", "300"]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)

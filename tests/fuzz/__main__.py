@@ -4,9 +4,9 @@ import argparse
 import collections
 import contextlib
 import io
-import logging
 import multiprocessing
 import os
+import pathlib
 import random
 import sys
 import time
@@ -17,6 +17,9 @@ import torch
 from programs import PRELUDE, program
 
 import torchwick
+
+sys.path.append(str(pathlib.Path(__file__).parent.parent))
+from strictness import raise_faults
 
 CALLS = 3
 PROGRESS_SECONDS = 10
@@ -53,13 +56,6 @@ def observe(seed, wrap):
     return run, seen
 
 
-class RaiseFaults(logging.Handler):
-    """torchwick logs a fault of its own and carries on, which here would hide it."""
-
-    def emit(self, record):
-        raise record.exc_info[1]
-
-
 def verdict(seed):
     compiled, got = observe(seed, torchwick.compile)
     if got != observe(seed, lambda function: function)[1]:
@@ -91,7 +87,7 @@ def main():
     parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each processor")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.getLogger("torchwick").addHandler(RaiseFaults(logging.ERROR))
+    raise_faults()
     torch.set_num_threads(1)
     os.environ["TORCHWICK_CACHE_MB"] = "0"
     counts = collections.Counter()

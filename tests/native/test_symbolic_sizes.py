@@ -238,9 +238,9 @@ def test_branches_compile_with_outer_symbols():
 
 def test_a_write_by_an_op_without_a_rule_keeps_sizes_symbolic():
     def function(x, rows):
-        return (x * 2).index_add_(0, torch.arange(rows.shape[0]), rows).exp()
+        return (x * 2).index_reduce_(0, torch.arange(rows.shape[0]), rows, "amax").exp()
 
-    check(function, lambda n, m: (r(n + 2, m), r(n, m)), SIZES, fallbacks=["aten.index_add_.default"])
+    check(function, lambda n, m: (r(n + 2, m), r(n, m)), SIZES, fallbacks=["aten.index_reduce_.default"])
 
 
 def test_a_write_at_a_symbolic_position():

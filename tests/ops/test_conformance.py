@@ -2,7 +2,10 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.sweep
 def test_a_seeded_slice_of_opinfo():
     """In a process of its own, since importing OpInfo freezes some of PyTorch's flags."""
     command = [

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings, strategies
 from native.families import FAMILIES
 from oracle import assert_compiled, cases
+from torch.nn import functional
 
 import torchwick
 from torchwick.native import allocating, workspace
@@ -45,7 +46,22 @@ layouts = strategies.sampled_from(["contiguous", "reversed", "gaps"])
 @given(strategies.tuples(sizes, sizes, sizes, strategies.integers(1, 3)), layouts, strategies.booleans())
 def test_kernels_stay_inside_their_buffers(family, extents, layout, at_end):
     function, shapes = family
-    tensors = [torch.randn(shape) / 2 for shape in shapes(*extents)]
+    check_fenced(function, shapes(*extents), layout, at_end)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_leftover_columns_and_broken_runs_stay_inside_their_buffers(stride, at_end):
+    def layers(image, kernel, tokens, weight):
+        return functional.conv2d(image, kernel, stride=stride), functional.linear(weight, tokens)
+
+    check_fenced(
+        layers, [(1, 32, 6 * stride + 2, 6 * stride + 2), (67, 32, 2, 2), (67, 128), (203, 128)], "contiguous", at_end
+    )
+
+
+def check_fenced(function, shapes, layout, at_end):
+    tensors = [torch.randn(shape) / 2 for shape in shapes]
     tensors = [fenced(x.shape, laid_out(x.shape, layout), x.dtype, at_end).copy_(x) for x in tensors]
     want, compiled = function(*tensors), torchwick.compile(function, fullgraph=True)
 

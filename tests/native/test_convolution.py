@@ -105,6 +105,22 @@ def test_symbolic_sizes(stride):
     assert_compiled(compiled, compiles=1, native=True)
 
 
+@pytest.mark.parametrize(
+    ("images", "side", "window", "stride"),
+    [(1, 7, 3, 1), (1, 14, 1, 1), (2, 5, 3, 1), (1, 21, 3, 2), (1, 3, 1, 1), (1, 1, 1, 1)],
+)
+def test_small_images_with_pixels_left_over(images, side, window, stride, each_vector_shape):
+    x, weight = whole_numbers(images, 256, side, side), whole_numbers(67, 256, window, window)
+    check_native(lambda x, weight: F.conv2d(x, weight, None, stride, window // 2).relu(), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("tokens", [65, 66, 133])
+def test_linear_layers_with_tokens_left_over(tokens, dtype, each_vector_shape):
+    x, first, second = (whole_numbers(*shape, dtype=dtype) for shape in ((tokens, 128), (256, 128), (203, 256)))
+    check_native(lambda x, first, second: F.linear(F.linear(x, first).clamp(-3, 3), second), x, first, second)
+
+
 @pytest.mark.parametrize("sizes", [(1100, 37, 150), (70, 2100, 131), (600, 900, 20)])
 def test_products_of_a_backward_pass(sizes, each_vector_shape):
     rows, depth, columns = sizes

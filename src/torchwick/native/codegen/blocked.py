@@ -16,7 +16,7 @@ import torch
 from torchwick.ir.index import Index, Var, combine, volume
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symbolic import apply
-from torchwick.native.codegen import blocks, costs, nests, sharing, tiles
+from torchwick.native.codegen import blocks, costs, nests, sharing, stragglers, tiles
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter, cell
 from torchwick.native.codegen.strips import flattened
@@ -28,6 +28,7 @@ from torchwick.native.schedule.separation import Factor, Separated
 Range = tuple[Integer, Integer]
 
 _PANEL_BYTES = 262_144  # half of a small second-level cache
+_PAGE_BYTES = 4096
 _NARROWEST_PANEL = 64  # columns that still hide the time that a row takes to arrive
 _BAND_ROWS = 48
 _SLIVER = 8  # cells that hold one step of a tile's rows
@@ -62,9 +63,12 @@ class BlockedWriter:
         self._block = most
         if type(depth) is int:  # blocks of about one size
             self._block = math.ceil(depth / math.ceil(depth / most) / square) * square
-        # The processor foresees rows that are runs of memory. Fetching more of them only crowds the same cache sets.
+        # The processor foresees long rows that are runs of memory. Fetching more only crowds the same cache sets.
         is_run = product.left.deep is flattened([var for var in self._depth if var.extent > 1])
-        self._ahead = 0 if is_run or product.is_scattered else tile.rows
+        is_short = self._is_one_block and known_at_most(depth * dtype.itemsize, _PAGE_BYTES - 1)
+        self._ahead = 0 if (is_run and not is_short) or product.is_scattered else tile.rows
+        self._stragglers = stragglers.count(columns, depth, tile) if is_run else 0
+        self._runs = emitter.scratch(self._stragglers * self._block, dtype)
         self._strip_size = self._block * tile.columns
         self._panel = emitter.scratch(self._block * width, dtype)
         kept = self._band if self._is_one_block else apply("min", rows + self._band, _MOST_ROWS + self._band)
@@ -105,7 +109,8 @@ class BlockedWriter:
             return builder.integer("max", count, builder.integer("min", builder.divide_up(goal, other_count), most))
 
         panels = raised(panels, layers, wanted, builder.divide_up(strips, _NARROWEST_PANEL // self._tile.columns))
-        layers = raised(layers, panels, wanted, builder.integer("sdiv", bands, _LEAST_SHARED_ROWS // self._band))
+        least_rows = _LEAST_SHARED_ROWS * (1 + self._is_transposed)  # then it is weights, from memory, that are packed
+        layers = raised(layers, panels, wanted, builder.integer("sdiv", bands, least_rows // self._band))
         least = builder.divide_up(threads, batch)
         panels = raised(panels, layers, least, strips)
         return raised(layers, panels, least, bands), panels
@@ -149,6 +154,13 @@ class BlockedWriter:
         function = builder.refer(blocks.packer(shape.dtype, shape.lanes, shape.columns))
         builder.invoke(function, (*counts, band, self._block * shape.columns), (source, *tables, out))
 
+    def _pack_stragglers(self, first: Integer, depth: Integer) -> None:
+        builder, factor, dtype = self._builder, self._product.right, self._tile.dtype
+        source = self._emitter.pointer(factor.source, factor.base, dtype)
+        tables = builder.offset("i64", self._column_table, first), self._depth_tables[1]
+        function = builder.refer(stragglers.packer(dtype, self._stragglers))
+        builder.invoke(function, [depth], (source, *tables, self._runs))
+
     def _left(self, rows: Range, depth: Integer) -> tuple[str, ...]:
         """Where a band of the left operand lies, and its two tables."""
         builder, tile, factor, variables = self._builder, self._tile, self._product.left, self._product.rows
@@ -169,6 +181,11 @@ class BlockedWriter:
         emitter, builder, tile, product = self._emitter, self._builder, self._tile, self._product
         remaining = builder.integer("sub", volume(self._depth), start)
         depth, width = builder.integer("min", remaining, self._block), builder.integer("sub", columns[1], columns[0])
+        is_last = builder.compare("eq", columns[1], product.sizes[1])
+        if self._stragglers:
+            width = builder.integer("sub", width, builder.choose(is_last, self._stragglers, 0))
+            with builder.when(is_last):
+                self._pack_stragglers(width, depth)
         tables = self._column_table, self._depth_tables[1]
         self._pack(product.right, product.columns[-1], (width, depth), tables, self._panel, tile)
         function = builder.refer(blocks.multiplier(tile, self._width))
@@ -184,6 +201,11 @@ class BlockedWriter:
                 own = builder.offset("i64", across, builder.integer("sub", top.counter, band.counter))
                 counts = builder.integer("sub", stop, top.counter), width, depth, start, self._strip_size, self._ahead
                 builder.invoke(function, counts, (left, own, deep, self._panel, sums))
+                if self._stragglers:
+                    with builder.when(is_last):
+                        dots = builder.refer(stragglers.multiplier(tile, self._stragglers, self._width))
+                        out = emitter.part_of(sums, width, tile.dtype)
+                        builder.invoke(dots, (counts[0], depth, start), (left, own, deep, self._runs, out))
                 with builder.when(builder.compare("sle", remaining, self._block)):
                     self._apply_tail(sums, (top.counter, stop), columns)
 
@@ -209,7 +231,7 @@ class BlockedWriter:
             yield piece
 
     def _apply_tail(self, sums: str, rows: Range, columns: Range) -> None:
-        emitter, builder, (dtype, _, _, lanes, _) = self._emitter, self._builder, self._tile
+        emitter, builder, (dtype, _, _, lanes) = self._emitter, self._builder, self._tile
         pitches = self._width, 1
         if self._is_transposed:  # first, so that what else the tail reads is a run of memory too
             counts, pitches = [builder.integer("sub", stop, start) for start, stop in (rows, columns)], (1, self._band)

@@ -20,7 +20,7 @@ LOOK_AHEAD = 24  # steps of the depth
 _SHORT_TILE_SAVES = 2  # rows
 
 
-def _entry(builder: Builder, table: str, position: Integer) -> str:
+def entry(builder: Builder, table: str, position: Integer) -> str:
     return builder.emit(f"load i64, ptr {builder.offset('i64', table, position)}")
 
 
@@ -31,18 +31,19 @@ def _prefetch(builder: Builder, pointer: str) -> None:
 @functools.cache
 def _tile_multiplier(tile: Tile, rows: int, vectors: int, pitch: int) -> Function:
     """out[r, :] gets the sum over k of left[across[r] + deep[k]] * strip[k, :], added to it if `adds`."""
-    pointers = [f"ptr %{name}" for name in ("left", "across", "deep", "strip", "out", "upcoming")]
+    pointers = [f"ptr %{name}" for name in ("left", "across", "deep", "strip", "out", "upcoming", "later")]
     builder = Builder(["i64 %depth", "i64 %adds", *pointers])
     element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
     type = instructions.type(tile.dtype)
-    lines = [builder.offset(element, "%left", _entry(builder, "%across", row)) for row in range(rows)]
+    lines = [builder.offset(element, "%left", entry(builder, "%across", row)) for row in range(rows)]
     starts = [builder.offset(element, "%out", row * pitch) for row in range(rows)]
     cells = [builder.offset(type, start, part) for start in starts for part in range(vectors)]
     for start in starts:
         _prefetch(builder, start)
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
-        position = _entry(builder, "%deep", loop.counter)
-        _prefetch(builder, builder.offset(element, "%upcoming", position))
+        position = entry(builder, "%deep", loop.counter)
+        for upcoming in ("%upcoming", "%later"):
+            _prefetch(builder, builder.offset(element, upcoming, position))
         strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
         parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]
         for row, line in enumerate(lines):
@@ -79,21 +80,40 @@ def multiplier(tile: Tile, pitch: int) -> Function:
             for vectors in range(tile.vectors - 1, 0, -1):
                 narrower = builder.refer(_tile_multiplier(tile, tile.rows, vectors, pitch))
                 chosen = builder.choose(builder.compare("sle", width, vectors * tile.lanes), narrower, chosen, "ptr")
-            # Each strip takes its turn to fetch one of the next tile's rows.
-            turn = builder.integer("sub", tile.rows - 1, builder.integer("srem", strip.counter, tile.rows))
-            upcoming = builder.offset(element, "%left", _entry(builder, across, builder.integer("add", turn, "%ahead")))
+            # Each strip takes its turn to fetch two of the next tile's rows.
+            turn = builder.integer("mul", builder.integer("srem", strip.counter, tile.rows // 2), 2)
+            upcoming = builder.offset(
+                "i64", across, builder.integer("sub", builder.integer("add", "%ahead", tile.rows - 2), turn)
+            )
+            fetched = [builder.offset(element, "%left", entry(builder, upcoming, row)) for row in (1, 0)]
             packed = builder.offset(element, "%panel", builder.integer("mul", strip.counter, "%strip_size"))
-            pointers = "%left", across, "%deep", packed, builder.offset(element, out, first), upcoming
+            pointers = "%left", across, "%deep", packed, builder.offset(element, out, first), *fetched
             builder.invoke(chosen, ("%depth", "%adds"), pointers)
     return builder.finish("block")
 
 
-def _are_spaced(builder: Builder, table: str, lanes: int, step: int) -> str:
+def _follows(builder: Builder, table: str, lanes: int, step: int, anchor: int = 0) -> str:
+    """Which of a table's next entries lie on the run, in steps of `step`, that passes through entry `anchor`."""
     type = vector("i64", lanes)
     entries = builder.emit(f"load {type}, ptr {table}, align 8")
-    steps = builder.emit(f"sub {type} {entries}, {builder.splat('i64', _entry(builder, table, 0), lanes)}")
-    matches = builder.emit(f"icmp eq {type} {steps}, <{', '.join(f'i64 {lane * step}' for lane in range(lanes))}>")
-    return builder.call("i1", f"llvm.vector.reduce.and.v{lanes}i1", (vector("i1", lanes), matches))
+    steps = builder.emit(f"sub {type} {entries}, {builder.splat('i64', entry(builder, table, anchor), lanes)}")
+    wanted = ", ".join(f"i64 {(lane - anchor) * step}" for lane in range(lanes))
+    return builder.emit(f"icmp eq {type} {steps}, <{wanted}>")
+
+
+def _all(builder: Builder, lanes: int, truths: str) -> str:
+    return builder.call("i1", f"llvm.vector.reduce.and.v{lanes}i1", (vector("i1", lanes), truths))
+
+
+def _two_runs(builder: Builder, table: str, lanes: int, step: int) -> tuple[str, str]:
+    """Whether the entries make two runs, as pixels do where a row of an image ends, and which are in the first.
+
+    Both runs can then be read as whole vectors without going outside the first and last entry.
+    """
+    first, second = (_follows(builder, table, lanes, step, anchor) for anchor in (0, lanes - 1))
+    span = builder.integer("sub", entry(builder, table, lanes - 1), entry(builder, table, 0))
+    is_covered = _all(builder, lanes, builder.emit(f"or {vector('i1', lanes)} {first}, {second}"))
+    return builder.emit(f"and i1 {is_covered}, {builder.compare('sge', span, (lanes - 1) * step)}"), first
 
 
 def _unless(builder: Builder, condition: str, then: Callable[[], None]) -> AbstractContextManager[None]:
@@ -112,10 +132,10 @@ class _Square:
         self._pitch, self._across, self._deep, self._out = pitch, across, deep, out
 
     def _start(self, table: str, position: int) -> str:
-        return self._builder.offset(self._element, "%source", _entry(self._builder, table, position))
+        return self._builder.offset(self._element, "%source", entry(self._builder, table, position))
 
     def _at(self, start: str, table: str, position: Integer) -> str:
-        return self._builder.offset(self._element, start, _entry(self._builder, table, position))
+        return self._builder.offset(self._element, start, entry(self._builder, table, position))
 
     def _load(self, pointer: str) -> str:
         return self._builder.emit(f"load {self._type}, ptr {pointer}, align 1")
@@ -137,20 +157,28 @@ class _Square:
         columns = [self._load(self._at(start, self._across, lane)) for lane in range(self._lanes)]
         self._store(tiles.transposed(self._builder, self._element, columns))
 
-    def copy_alternate(self) -> None:
-        """The second vector overlaps the first, so that nothing past the last column is read."""
-        builder, lanes, start = self._builder, self._lanes, self._start(self._across, 0)
+    def _run(self, first: str, step: int) -> str:
+        """With a step of two, the second vector overlaps the first, so that nothing past the last cell is read."""
+        if step == 1:
+            return self._load(first)
+        builder, lanes = self._builder, self._lanes
+        low, high = self._load(first), self._load(builder.offset(self._element, first, lanes - 1))
         picks = lane_list([2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
-        for step in range(lanes):
-            first = self._at(start, self._deep, step)
-            low, high = self._load(first), self._load(builder.offset(self._element, first, lanes - 1))
-            self._store([builder.emit(f"shufflevector {self._type} {low}, {self._type} {high}, {picks}")], step)
+        return builder.emit(f"shufflevector {self._type} {low}, {self._type} {high}, {picks}")
+
+    def blend(self, step: int, in_first: str) -> None:
+        builder, lanes = self._builder, self._lanes
+        second = builder.offset(self._element, self._start(self._across, lanes - 1), (1 - lanes) * step)
+        starts = self._start(self._across, 0), second
+        with builder.loop(0, lanes) as row:
+            runs = ", ".join(f"{self._type} {self._run(self._at(at, self._deep, row.counter), step)}" for at in starts)
+            self._store([builder.emit(f"select {vector('i1', lanes)} {in_first}, {runs}")], row.counter)
 
     def gather(self) -> None:
         builder, element = self._builder, self._element
         starts = [self._start(self._across, lane) for lane in range(self._lanes)]
         with builder.loop(0, self._lanes) as step:
-            row, position = "poison", _entry(builder, self._deep, step.counter)
+            row, position = "poison", entry(builder, self._deep, step.counter)
             for lane, start in enumerate(starts):
                 cell = builder.emit(f"load {element}, ptr {builder.offset(element, start, position)}, align 1")
                 row = builder.emit(f"insertelement {self._type} {row}, {element} {cell}, i32 {lane}")
@@ -171,7 +199,10 @@ def packer(dtype: torch.dtype, lanes: int, pitch: int) -> Function:
         across = builder.offset("i64", "%across", column.counter)
         strip = builder.integer("mul", builder.integer("sdiv", column.counter, pitch), "%strip_size")
         top = builder.integer("add", strip, builder.integer("srem", column.counter, pitch))
-        is_run, is_alternate = (_are_spaced(builder, across, lanes, step) for step in (1, 2))
+        is_run = _all(builder, lanes, _follows(builder, across, lanes, 1))
+        (is_broken, in_first), (is_alternate, in_first_alternate) = (
+            _two_runs(builder, across, lanes, n) for n in (1, 2)
+        )
         stop = builder.integer("min", builder.integer("add", band.counter, "%band"), "%depth")
         with builder.loop(band.counter, stop, lanes) as step:
             deep = builder.offset("i64", "%deep", step.counter)
@@ -181,8 +212,9 @@ def packer(dtype: torch.dtype, lanes: int, pitch: int) -> Function:
             square = _Square(builder, element, lanes, pitch, across, deep, out)
             with (
                 _unless(builder, is_run, square.copy),
-                _unless(builder, is_alternate, square.copy_alternate),
-                _unless(builder, _are_spaced(builder, deep, lanes, 1), square.transpose),
+                _unless(builder, is_broken, functools.partial(square.blend, 1, in_first)),
+                _unless(builder, is_alternate, functools.partial(square.blend, 2, in_first_alternate)),
+                _unless(builder, _all(builder, lanes, _follows(builder, deep, lanes, 1)), square.transpose),
             ):
                 square.gather()
     return builder.finish("pack")

@@ -364,17 +364,8 @@ class Emitter:
 
         total = fold(order, self.value(identity(kind, dtype), width))
         if width != lanes:
-            total = self._fold_lanes(kind, dtype, total, width)
+            total = instructions.fold_lanes(kind, dtype, total)
         return Instructions(self.builder, lanes).cast(total, dtype, scalar.dtype)
-
-    def _fold_lanes(self, kind: str, dtype: torch.dtype, total: str, lanes: int) -> str:
-        element = register_type(dtype)
-        while lanes > 1:
-            type, lanes = vector(element, lanes), lanes // 2
-            halves = [lane_list(range(start, start + lanes)) for start in (0, lanes)]
-            parts = [self.builder.emit(f"shufflevector {type} {total}, {type} poison, {half}") for half in halves]
-            total = Instructions(self.builder, lanes).apply(kind, dtype, *parts)
-        return self.builder.emit(f"extractelement {vector(element, 1)} {total}, i32 0")
 
 
 def cell(source: Hashable, address: Index, dtype: torch.dtype) -> Scalar:

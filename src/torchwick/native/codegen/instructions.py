@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from torchwick.ir.scalar import FLOATS, working_dtype
-from torchwick.native.codegen.builder import Builder, uniform, vector
+from torchwick.native.codegen.builder import Builder, lane_list, uniform, vector
 
 _UNSIGNED = (torch.bool, torch.uint8)
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -109,6 +109,16 @@ class Instructions:
         negates = self.apply("eq", dtype, divisor, self._number(-1, dtype))
         quotient = self._plain("sdiv", dtype, dividend, self.select(negates, dtype, one, divisor))
         return self.select(negates, dtype, self.apply("neg", dtype, dividend), quotient)
+
+    def fold_lanes(self, op: str, dtype: torch.dtype, value: str) -> str:
+        """Combines a vector's lanes into a scalar."""
+        builder, element, lanes = self._builder, register_type(dtype), self._lanes
+        while lanes > 1:
+            type, lanes = vector(element, lanes), lanes // 2
+            halves = [lane_list(range(start, start + lanes)) for start in (0, lanes)]
+            parts = [builder.emit(f"shufflevector {type} {value}, {type} poison, {half}") for half in halves]
+            value = Instructions(builder, lanes).apply(op, dtype, *parts)
+        return builder.emit(f"extractelement {vector(element, 1)} {value}, i32 0")
 
     def _change(self, instruction: str, value: str, source: str, result: str) -> str:
         return self._builder.emit(

@@ -39,7 +39,7 @@ class Strip:
         start = builder.integer("mul", number, tile.columns)
         self.range = start, builder.integer("min", builder.integer("add", start, tile.columns), column.extent)
         self._first = emitter.name(start, "first_column", column.extent)
-        self._is_last = builder.compare("eq", number, builder.integer("sub", strip_count(builder, tile, column), 1))
+        self.is_last = builder.compare("eq", number, builder.integer("sub", strip_count(builder, tile, column), 1))
 
     def cell(self, matrix: str, row: Index) -> Scalar:
         return cell(matrix, row * self._tile.columns + self._column.index - self._first, self._tile.dtype)
@@ -60,7 +60,7 @@ class Strip:
         builder, tile = self._emitter.builder, self._tile
         if not is_multiple(self._column.extent, tile.lanes):
             is_ragged = builder.compare("ne", builder.integer("srem", self._column.extent, tile.lanes), 0)
-            with builder.when(builder.emit(f"and i1 {self._is_last}, {is_ragged}")):
+            with builder.when(builder.emit(f"and i1 {self.is_last}, {is_ragged}")):
                 builder.clear(matrix, rows * tile.columns * tile.dtype.itemsize)
 
     def multiply(
@@ -72,16 +72,20 @@ class Strip:
         packed: str,
         out: str,
         depth_stop: Integer | None = None,
-        turn: Integer = 0,
-        prefetch_step: Integer = 0,
+        share: tuple[Integer, Integer] | None = None,
     ) -> None:
-        """Fills `out`, from its top, with some rows of `left` times the packed matrix."""
+        """Fills `out`, from its top, with some rows of `left` times the packed matrix.
+
+        Each tile fetches the rows that follow its own. Strips that share rows take turns at that: `share` is this one's
+        place among them, and the bytes that each fetches per step of the depth.
+        """
         emitter, builder, tile = self._emitter, self._emitter.builder, self._tile
-        multiplier = self._multiplier()
+        multiplier, element = self._multiplier(), register_type(tile.dtype)
+        turn, step = share or (0, tile.rows * tile.dtype.itemsize)
         with builder.loop(*rows, tile.rows) as loop:
             stop = builder.integer("min", builder.integer("add", loop.counter, tile.rows), rows[1])
             first = emitter.name(loop.counter, "first_row", row.extent)
-            if strides := _strides_in_place(left, row, depth):
+            if strides := strides_in_place(left, row, depth):
                 origin = {row: first} | {var: var.index * 0 for var in depth}
                 start = emitter.pointer(left.detail[0], left.indices[0].substitute(origin), left.dtype)
             else:
@@ -91,14 +95,17 @@ class Strip:
                 with emitter.loop(row, loop.counter, stop):
                     nests.emit_nest(emitter, nest, place, left, {})
             top = builder.integer("mul", builder.integer("sub", loop.counter, rows[0]), tile.columns)
-            pointers = (start, packed, builder.offset(register_type(tile.dtype), out, top))
             counts = builder.integer("sub", stop, loop.counter), volume(depth) if depth_stop is None else depth_stop
-            builder.invoke(multiplier, (*strides, *counts, turn, prefetch_step), pointers)
+            following = builder.offset(element, start, strides[0] * tile.rows)
+            upcoming = builder.offset("i8", following, builder.fold("mul", [turn, counts[1], step]))
+            pointers = start, packed, builder.offset(element, out, top), upcoming
+            builder.invoke(multiplier, (*strides, *counts, step), pointers)
 
     def _multiplier(self) -> str:
         """The tile kernel with just enough vectors for this strip."""
         builder, tile, extent = self._emitter.builder, self._tile, self._column.extent
-        chosen, width = builder.refer(tiles.multiplier(tile, tile.vectors)), builder.integer("sub", *self.range[::-1])
+        chosen = builder.refer(tiles.multiplier(tile, tile.vectors))
+        width = builder.integer("sub", *self.range[::-1])
         last = [math.ceil(((extent - 1) % tile.columns + 1) / tile.lanes)] if type(extent) is int else None
         for vectors in last or range(tile.vectors - 1, 0, -1):
             narrower = builder.refer(tiles.multiplier(tile, vectors))
@@ -106,7 +113,7 @@ class Strip:
         return chosen
 
 
-def _strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int, int] | None:
+def strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int, int] | None:
     """The row and depth strides, if the operand is memory that is evenly spaced along both."""
     if left.op != "load" or left.args[0] is not TRUE:
         return None

@@ -9,25 +9,21 @@ from typing import NamedTuple
 import torch
 
 from torchwick.ir.sizes import typical
-from torchwick.native.codegen.builder import Builder, Function, Integer, lane_list, vector
+from torchwick.native.codegen.builder import Builder, Function, lane_list, vector
 from torchwick.native.codegen.instructions import Instructions, register_type
 from torchwick.native.target import Target
 
 _MOST_ROWS = 8  # each takes an address register
 _STRIP_BYTES = 800_000  # about what stays in a core's second-level cache
-_WIDE_TILE = 64  # columns that do enough with each weight to hide the time that it takes to arrive
-
-_PANEL_COLUMNS, _PANEL_BYTES = 128, 1_600_000
 
 
 class Tile(NamedTuple):
-    """`rows` by `vectors` accumulators. The same rows serve `strips` tiles side by side, which make up a panel."""
+    """`rows` by `vectors` accumulators."""
 
     dtype: torch.dtype
     rows: int
     vectors: int
     lanes: int
-    strips: int | None = 1  # None when the sizes of each call decide
 
     @property
     def columns(self) -> int:
@@ -51,16 +47,11 @@ def _tile(target: Target, dtype: torch.dtype, vectors: int) -> Tile:
     return Tile(dtype, rows, vectors, target.lanes(dtype.itemsize))
 
 
-def most_strips(tile: Tile, depth: int) -> int:
-    """Narrow tiles go in panels."""
-    if tile.columns >= _WIDE_TILE:
-        return 1
-    return max(1, min(_PANEL_COLUMNS, _PANEL_BYTES // (typical(depth) * tile.dtype.itemsize)) // tile.columns)
-
-
-def prefetch_step(builder: Builder, tile: Tile, strips: Integer) -> Integer:
-    """The bytes of the next rows that one strip fetches per step of the depth."""
-    return builder.divide_up(tile.rows * tile.dtype.itemsize, strips)
+def left_rows(builder: Builder, tile: Tile) -> list[str]:
+    """Where each of a tile's rows starts, in a function with %left, %row_stride and %rows."""
+    last = builder.integer("sub", "%rows", 1)
+    starts = [builder.integer("mul", builder.integer("min", last, row), "%row_stride") for row in range(tile.rows)]
+    return [builder.offset(register_type(tile.dtype), "%left", start) for start in starts]
 
 
 @functools.cache
@@ -69,20 +60,15 @@ def multiplier(tile: Tile, vectors: int) -> Function:
 
     `strip` and `out` have `tile.columns` cells per row, of which the first `vectors` vectors are used. `left` is read
     where it lies, one element at a time, which is why weights need no packing. Rows past `rows` repeat the last one.
+    Meanwhile it fetches `step` bytes from `upcoming` on for each k.
     """
-    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth", "turn", "step")]
-    builder = Builder([*integers, "ptr %left", "ptr %strip", "ptr %out"])
+    integers = [f"i64 %{name}" for name in ("row_stride", "depth_stride", "rows", "depth", "step")]
+    builder = Builder([*integers, "ptr %left", "ptr %strip", "ptr %out", "ptr %upcoming"])
     element, instructions = register_type(tile.dtype), Instructions(builder, tile.lanes)
-    type, last = instructions.type(tile.dtype), builder.integer("sub", "%rows", 1)
-    starts = [builder.integer("mul", builder.integer("min", last, row), "%row_stride") for row in range(tile.rows)]
-    lines = [builder.offset(element, "%left", start) for start in starts]
-    upcoming = builder.offset(element, "%left", builder.integer("mul", "%row_stride", tile.rows))
-    step = "%step" if tile.strips is None else prefetch_step(builder, tile, tile.strips)
-    upcoming = builder.offset("i8", upcoming, builder.integer("mul", builder.integer("mul", "%turn", "%depth"), step))
+    type, lines = instructions.type(tile.dtype), left_rows(builder, tile)
     cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
-        # The next rows follow these in a weight matrix. Each strip of a panel takes its turn to fetch a part of them.
-        ahead = builder.offset("i8", upcoming, builder.integer("mul", loop.counter, step))
+        ahead = builder.offset("i8", "%upcoming", builder.integer("mul", loop.counter, "%step"))
         builder.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", 0), ("i32", 2), ("i32", 1))
         strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
         parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]

@@ -24,6 +24,7 @@ from torchwick.native.target import CACHE_LINE, Target
 
 # Rows that are a multiple of this many bytes apart crowd into a few cache sets.
 _CROWDED_STRIDE = 512
+_LEAST_PADDED_LINES = 3
 # Rough costs per element, in the time of one vector multiply-add.
 _COPY_COST, _TRANSPOSE_COST, _STRIDED_BROADCAST_COST = 0.4, 1.0, 4.0
 _LANE_SUM_COST = 4.0
@@ -153,16 +154,19 @@ def _padding(type: TensorType) -> int:
     return CACHE_LINE // type.dtype.itemsize
 
 
-def _uncrowded(type: TensorType, step: Size) -> Size:
-    """`step`, padded if it is a crowded stride. It is one formula, so that a symbolic size decides when it is known."""
-    period = _CROWDED_STRIDE // type.dtype.itemsize
-    return step + _padding(type) * ((step - 1) % period // (period - 1))
+def _padded(type: TensorType, step: Size) -> Size:
+    """A long row takes whole cache lines, so that no vector straddles two and no two threads write to one."""
+    line, period = _padding(type), _CROWDED_STRIDE // type.dtype.itemsize
+    if isinstance(step, int) and step >= _LEAST_PADDED_LINES * line:
+        step += -step % line
+    # This is one formula, so that a symbolic size decides when it is known.
+    return step + line * ((step - 1) % period // (period - 1))
 
 
 def _with_innermost(type: TensorType, inner: list[int]) -> Shape:
     strides, step = [0] * type.ndim, 1
     for dims in (inner, [dim for dim in range(type.ndim) if dim not in inner]):
-        step = _uncrowded(type, step)
+        step = _padded(type, step)
         for dim in reversed(dims):
             strides[dim] = step
             step *= type.shape[dim]
@@ -173,8 +177,7 @@ def _following(type: TensorType, model: list[int] | Shape) -> Shape:
     """Strides in the order of the model's, and with its padding. A dimension that it says nothing of goes outermost."""
     strides, step = [0] * type.ndim, 1
     for dim in sorted(range(type.ndim), key=lambda dim: (typical(model[dim]) or math.inf, -dim)):
-        padded = step + _padding(type) if isinstance(step, int) else _uncrowded(type, step)
-        if known_equal(model[dim], padded) and type.shape[dim] > 1:
+        if known_equal(model[dim], _padded(type, step)) and type.shape[dim] > 1:
             step = model[dim]
         strides[dim] = step
         step *= type.shape[dim]

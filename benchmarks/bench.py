@@ -37,6 +37,8 @@ def measure(workload, options):
         with concurrent.futures.ThreadPoolExecutor(options.threads) as pool:
             workers |= zip(others, pool.map(lambda system: start(system, workers.get(COMPILERS[0])), others))
         running = {system: workers[system] for system in options.systems if not workers[system].failed}
+        for worker in running.values():
+            worker.ask("warm up")
         rounds = [[worker.ask("round") for worker in running.values()] for _ in range(options.rounds)]
         for worker, times in zip(running.values(), zip(*rounds)):
             worker.facts |= worker.ask("memory") | {"steady": statistics.median(times)}

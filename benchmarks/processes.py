@@ -11,6 +11,7 @@ import tempfile
 import time
 
 SETTLE_SECONDS = 0.15  # for the last contender's threads to stop spinning
+WARM_UP_CALLS = 24  # TorchScript and torchwick both refine their code after the first calls
 ROUND_SECONDS = 0.4
 BATCH_SECONDS = 1e-3  # short calls are timed in batches, so that the clock's own cost does not count
 

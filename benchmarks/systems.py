@@ -14,11 +14,14 @@ def eager(program, args):
 def torchwick(program, args):
     import torchwick
 
-    compiled = torchwick.compile(program, fullgraph=True)
-    compiled(*args)
+    return torchwick.compile(program, fullgraph=True)
+
+
+def require_native(compiled):
+    import torchwick
+
     if fallbacks := torchwick.stats(compiled).fallbacks:
         raise RuntimeError(f"not native: {', '.join(fallbacks)}")
-    return compiled
 
 
 def torch_compile(program, args):

@@ -1,11 +1,11 @@
-"""Holds one workload under one system, and answers "round" with a time and "memory" with its size."""
+"""Holds one workload under one system, and answers "warm up" and "round" with a time, and "memory" with its size."""
 
 import sys
 import time
 
 import torch
-from processes import answering, memory, one_round
-from systems import SYSTEMS
+from processes import WARM_UP_CALLS, answering, memory, one_round, seconds_per_call
+from systems import SYSTEMS, require_native
 from workloads import MODELS, PROGRAMS
 
 
@@ -33,10 +33,14 @@ def main(workload, system, threads, dtype="float32"):
     run = SYSTEMS[system](program, args)
     result = run(*args)
     first_call = time.perf_counter() - start
+    if system == "torchwick":
+        require_native(run)
     answer({"first_call": first_call, "error": float((result - wanted).abs().max() / wanted.abs().max())})
     for request in map(str.strip, sys.stdin):
         if request == "round":
             answer(one_round(run, args))
+        elif request == "warm up":
+            answer(seconds_per_call(run, args, WARM_UP_CALLS))
         else:
             answer(memory() | ({"operations": operations(program, args)} if system == "eager" else {}))
 

@@ -9,9 +9,10 @@ from native.families import FAMILIES
 from oracle import cases, check_native
 
 import torchwick
-from torchwick.native import building, jit, target
+from torchwick.native import jit, target
 from torchwick.native.codegen.driver import entry_code
 from torchwick.native.codegen.twister import mask_drawer
+from torchwick.native.schedule import pipeline
 from torchwick.native.schedule.pipeline import schedule
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
@@ -47,7 +48,7 @@ def test_compiling_for_other_processors(family, monkeypatch):
             machines.append(elf_machine(entry_code(schedule(stretch, roots, other), other, True).function, other))
         return schedule(stretch, roots, host)
 
-    monkeypatch.setattr(building, "schedule", for_every_target)
+    monkeypatch.setattr(pipeline, "schedule", for_every_target)
     check_native(family[0], *arguments(family[1], 19, 21, 10, 2), **TOLERANCE)
     assert set(machines) == {62, 183}
 

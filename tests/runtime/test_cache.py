@@ -10,6 +10,7 @@ from oracle import cases, check_native
 
 from torchwick import cache
 from torchwick.native import building, executable, jit
+from torchwick.native.schedule import pipeline
 
 ENGINES = []  # machine code must outlive whatever refers to it
 
@@ -25,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 def compiles_when_new(monkeypatch):
     """Runs some programs as a new process would, and says how many schedules and object files that took."""
     made = []
-    for module, name in ((building, "schedule"), (jit, "object_code")):
+    for module, name in ((pipeline, "schedule"), (jit, "object_code")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
 

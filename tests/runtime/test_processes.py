@@ -58,3 +58,19 @@ def test_a_forked_child_runs_compiled_code():
     child.join(30)
     child.kill()
     assert child.exitcode == 0
+
+
+LAZY_NAMES = """
+import gc, sys, torch, torchwick
+
+assert gc.isenabled() and not {"llvmlite", "torchwick.runtime.api"} & sys.modules.keys()
+assert set(torchwick.__all__) <= set(dir(torchwick)) and not hasattr(torchwick, "absent")
+compiled = torchwick.compile(lambda x: x + isinstance(x, torchwick.Program), fullgraph=True)
+assert [compiled(torch.ones(())).item() for _ in range(2)] == [1, 1] and torchwick.stats(compiled).compiles <= 2
+gc.disable()
+assert all(getattr(torchwick, name) for name in torchwick.__all__) and not gc.isenabled()
+"""
+
+
+def test_entry_points_are_imported_when_they_are_first_named():
+    subprocess.run([sys.executable, "-c", LAZY_NAMES], check=True)

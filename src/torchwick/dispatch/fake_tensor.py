@@ -114,8 +114,9 @@ class DisguisedTensor(FakeTensor):
 
 def is_tensor_subclass(kind: type) -> bool:
     """Of the user's."""
-    is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
-    return not is_plain and issubclass(kind, torch.Tensor) and not issubclass(kind, FakeTensor)
+    if not issubclass(kind, torch.Tensor) or issubclass(kind, FakeTensor):
+        return False
+    return kind is not torch.Tensor and kind is not torch.nn.Parameter
 
 
 def as_fake(tensor: torch.Tensor) -> FakeTensor:
@@ -124,7 +125,7 @@ def as_fake(tensor: torch.Tensor) -> FakeTensor:
 
 def original(tensor: torch.Tensor) -> torch.Tensor:
     """The object that the program holds."""
-    constant: torch.Tensor | None = getattr(tensor, "constant", None) if isinstance(tensor, FakeTensor) else None
+    constant = tensor.constant if isinstance(tensor, FakeTensor) else None
     return tensor if constant is None else constant
 
 

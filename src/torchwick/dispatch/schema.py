@@ -33,6 +33,7 @@ class Behaviour:
     is_random: bool = False
     reads_values: bool = False  # the data decides its result's shape, or it returns a Python value
     is_composite: bool = False
+    is_batch_norm: bool = False  # in training it writes to its running statistics
     may_return: tuple[int, ...] = ()  # the arguments whose memory its results share on some runs
 
 
@@ -44,11 +45,18 @@ class Region(OwnOp):
     types: Callable[[tuple[Any, ...]], Any]  # from the types of its arguments
 
 
+# By id, since an ATen op hashes in Python. Each entry holds its op, so that the id stays its own.
+_behaviours: dict[int, tuple[Any, Behaviour]] = {}
+
+
 def behaviour(op: Any) -> Behaviour:
-    return op.behaviour if isinstance(op, Region) else _fixed_behaviour(op)
+    if known := _behaviours.get(id(op)):
+        return known[1]
+    if isinstance(op, Region):
+        return op.behaviour
+    return _behaviours.setdefault(id(op), (op, _fixed_behaviour(op)))[1]
 
 
-@functools.cache
 def _fixed_behaviour(op: Any) -> Behaviour:
     if isinstance(op, OnCopies):
         return Behaviour(is_random=behaviour(op.op).is_random)
@@ -70,6 +78,7 @@ def _fixed_behaviour(op: Any) -> Behaviour:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         reads_values=not value_tags.isdisjoint(op.tags),
         is_composite=torch_private.is_composite(op),
+        is_batch_norm=op.name() in _BATCH_NORMS,
     )
 
 
@@ -78,9 +87,8 @@ def argument(slot: Slot, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def written_slots(op: Any, args: tuple[Any, ...]) -> tuple[Slot, ...]:
-    if not isinstance(op, OwnOp) and op.name() in _BATCH_NORMS and args[5]:
-        return _RUNNING_STATISTICS
-    return behaviour(op).writes
+    about = behaviour(op)
+    return _RUNNING_STATISTICS if about.is_batch_norm and args[5] else about.writes
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -64,11 +64,10 @@ class Tracing:
             if not all(isinstance(t, FakeTensor) and t.memory.is_literal for t in leaves(torch.Tensor, args)):
                 self._append(own.expect, ((result, op, *operands[0]), operands[1]), None)
             return result
-        if not behaviour(op).is_view and not behaviour(op).writes:
+        about = behaviour(op)
+        if type(result) is not FakeTensor and not (about.is_view or about.writes or about.is_composite):
             made = [t for t in leaves(torch.Tensor, result) if type(t) is torch.Tensor and t.layout == torch.strided]
-            self._computed_storages.update(
-                tensor.untyped_storage() for tensor in made if not behaviour(op).is_composite
-            )
+            self._computed_storages.update(tensor.untyped_storage() for tensor in made)
         self._append(op, operands, result)
         return result
 
@@ -116,13 +115,17 @@ class Tracing:
             self.graph, self.below, self.scope.on_guard = earlier
 
     def has_seen(self, tensor: torch.Tensor) -> bool:
-        entry = self._values.get(id(original(tensor)))
-        return entry is not None and entry[0]() is original(tensor)
+        return self._known(original(tensor)) is not None
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        if not self.has_seen(tensor):
-            self._admit(tensor)
-        return self._values[id(original(tensor))][1]
+        if value := self._known(held := original(tensor)):
+            return value
+        self._admit(tensor)
+        return self._values[id(held)][1]
+
+    def _known(self, held: torch.Tensor) -> Value | None:
+        entry = self._values.get(id(held))
+        return entry[1] if entry is not None and entry[0]() is held else None
 
     def _admit(self, tensor: torch.Tensor) -> None:
         held = original(tensor)
@@ -141,6 +144,6 @@ class Tracing:
         self.graph.constants[self._define(tensor)] = held
 
     def _define(self, tensor: torch.Tensor, name: str = "") -> Value:
-        value = Value(type_of(tensor), name)
-        self._values[id(original(tensor))] = weakref.ref(original(tensor)), value
+        value, held = Value(type_of(tensor), name), original(tensor)
+        self._values[id(held)] = weakref.ref(held), value
         return value

@@ -11,19 +11,20 @@ from torchwick.ir.types import TensorType
 
 def check_graph(graph: Graph) -> None:
     defined: set[Value] = set()
+    sound_types: set[int] = set()  # by id: repeated layers share their types
 
     def require(holds: bool, problem: str) -> None:
         if not holds:
             raise Error(f"malformed graph: {problem}\n{format_graph(graph)}")
 
     def define(value: Value, node: Node | None) -> None:
-        shape, strides = value.type.shape, value.type.strides
         require(value not in defined, "a value is defined twice")
         require(value.node is node, "a value does not point to the node that defines it")
-        require(len(shape) == len(strides), "a type has not one stride per dimension")
-        require(
-            min(map(example_of, (*shape, *strides, value.type.offset))) >= 0, "a size, stride or offset is negative"
-        )
+        if id(value.type) not in sound_types:
+            shape, strides, offset = value.type.shape, value.type.strides, value.type.offset
+            require(len(shape) == len(strides), "a type has not one stride per dimension")
+            require(min(map(example_of, (*shape, *strides, offset))) >= 0, "a size, stride or offset is negative")
+            sound_types.add(id(value.type))
         defined.add(value)
 
     for value in (*graph.inputs, *graph.constants):

@@ -92,6 +92,8 @@ _PLAIN = frozenset([int, bool, float, str, type(None)])
 
 def leaves(kind: type[Leaf] | tuple[type, ...], tree: Any) -> Iterator[Leaf]:
     """The objects of one kind in nested arguments."""
+    if type(tree) is kind:
+        return iter((tree,))
     found: list[Leaf] = []
     _collect(kind, (tree,), found)
     return iter(found)
@@ -118,7 +120,7 @@ def map_leaves(kind: type[Leaf] | tuple[type, ...], change: Callable[[Leaf], Any
     for branch in tree:
         inner = type(branch)
         if inner is tuple or inner is list or inner is dict:
-            branch = map_leaves(kind, change, branch)
+            branch = map_leaves(kind, change, branch) if branch else inner()
         elif inner not in _PLAIN and isinstance(branch, kind):
             branch = change(branch)  # type: ignore[arg-type]
         branches.append(branch)

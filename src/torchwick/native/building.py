@@ -13,10 +13,8 @@ from torchwick import cache
 from torchwick.ir.graph import Value, leaves, map_leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.native import threads
-from torchwick.native.codegen.driver import entry_code
 from torchwick.native.jit import jit_for
 from torchwick.native.partition import Stretch
-from torchwick.native.schedule.pipeline import schedule
 from torchwick.native.target import Target
 from torchwick.native.timing import Stopwatch
 from torchwick.native.views import Roots
@@ -37,23 +35,31 @@ class Built(NamedTuple):
 
 def build(stretch: Stretch, roots: Roots, target: Target, stopwatch: Stopwatch | None = None) -> Built | None:
     """None when there is nothing to compute."""
-    jit, has_team = jit_for(target), bool(threads.openmp_symbols())
-    text = None if stopwatch else _spelled(stretch, roots)
-    key = text and f"{_sources_stamp()} {jit.identity} {has_team} {text}"
-    if key and (stored := cache.fetch(key)) and jit.load((built := Built(*json.loads(stored))).key):
-        return built
+    text = None if stopwatch or not cache.limit() else _spelled(stretch, roots)
+    if text is None:
+        return _build_anew(stretch, roots, target, stopwatch)
+    jit = jit_for(target)
+    key = f"{_sources_stamp()} {jit.identity} {bool(threads.openmp_symbols())} {text}"
+    if (stored := cache.fetch(key)) and jit.load((found := Built(*json.loads(stored))).key):
+        return found
+    if built := _build_anew(stretch, roots, target, None):
+        cache.keep(key, json.dumps(built).encode())
+    return built
+
+
+def _build_anew(stretch: Stretch, roots: Roots, target: Target, stopwatch: Stopwatch | None) -> Built | None:
+    from torchwick.native.codegen.driver import entry_code  # a warm start needs neither
+    from torchwick.native.schedule.pipeline import schedule
+
     plan = schedule(stretch, roots, target)
     if not plan.launches:
         return None
     if stopwatch:
         stopwatch.describe(stretch, plan.steps)
-    entry = entry_code(plan, target, has_team, is_timed=bool(stopwatch))
+    entry = entry_code(plan, target, bool(threads.openmp_symbols()), is_timed=bool(stopwatch))
     places = {v: n for n, v in enumerate(stretch.inputs + stretch.outputs)}
     tensors = [places[value] for value in plan.tensors]
-    built = Built(entry.function.name, jit.add(entry.function), len(plan.launches), tensors, *entry[1:])
-    if key:
-        cache.keep(key, json.dumps(built).encode())
-    return built
+    return Built(entry.function.name, jit_for(target).add(entry.function), len(plan.launches), tensors, *entry[1:])
 
 
 def _spelled(stretch: Stretch, roots: Roots) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from torchwick.native import threads, workspace  # noqa: F401  (`threads` must see every fork)
+from torchwick.native import workspace
 from torchwick.runtime.backends import BACKENDS
 from torchwick.runtime.foreign import ForeignBackend
 from torchwick.runtime.function import RECOMPILE_LIMIT, Compiler, Settings, Stats, compiled_function, reset_all

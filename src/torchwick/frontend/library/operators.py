@@ -1,4 +1,4 @@
-"""Control flow and the user's own operators, whose functions the interpreter runs."""
+"""Calls of torchwick itself: control flow and the user's own operators, whose functions the interpreter runs."""
 
 from __future__ import annotations
 
@@ -14,11 +14,18 @@ from torchwick.errors import Unsupported
 from torchwick.frontend import numbers, purity, tensors
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.plain import snapshot
-from torchwick.frontend.values import is_permanent
+from torchwick.frontend.values import MISSING, is_permanent
+from torchwick.importing import LazyNames
 from torchwick.ops import own
 
 if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
+
+
+@handles(LazyNames.__call__)
+def fetch_public_name(vm: Interpreter, names: LazyNames, name: str) -> Any:
+    """A capture changes nothing, so the module does not get to keep the name."""
+    return vm.heap.query(LazyNames.fetch, names, name) if name in vm.heap.pin(names).homes else MISSING
 
 
 @handles(cond, torch.cond)

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchwick.errors import Unsupported
 from torchwick.frontend.frames import Frame
 from torchwick.frontend.values import Raised
 
@@ -39,7 +40,9 @@ class Generator:
 
     @property
     def may_clean_up(self) -> bool:
-        return not self.frame.finished and ("begin_handler", None) in self.frame.program.instructions
+        if self.frame.finished:
+            return False
+        return ("begin_handler", None) in self.frame.program.instructions or self._is_delegating()
 
     @property
     def progress(self) -> Progress:
@@ -71,19 +74,30 @@ class Generator:
             raise Raised(error)
         if self.is_running:
             raise Raised(ValueError("generator already executing"))
-        if self._is_delegating():
-            inner = self.frame.stack[-1]
+        closes = isinstance(error, GeneratorExit)
+        if self._is_delegating() and (method := self._method_of_delegate("close" if closes else "throw")):
             try:
-                if isinstance(inner, Generator | types.GeneratorType) and isinstance(error, GeneratorExit):
-                    self._vm.call(types.GeneratorType.close, inner)
-                elif isinstance(inner, Generator | types.GeneratorType):
-                    return self._vm.call(types.GeneratorType.throw, inner, error)
+                if not closes:
+                    return self._vm.call(*method, error)
+                self._vm.call(*method)
             except Raised as raised:
                 error = raised.error
                 if isinstance(error, StopIteration):
                     return self._resume_after_delegation(error.value, resumable)
         self.frame.stack.append(None)
         return self._resume(error, resumable)
+
+    def _method_of_delegate(self, name: str) -> tuple[Any, ...]:
+        """The function and its first arguments, or nothing: `yield from` takes iterators that have no such method."""
+        inner = self.frame.stack[-1]
+        if isinstance(inner, Generator | types.GeneratorType):
+            return getattr(types.GeneratorType, name), inner
+        try:
+            return (self._vm.call(getattr, inner, name),)
+        except Raised as raised:
+            if name == "throw" and not isinstance(raised.error, AttributeError):
+                raise
+            return ()
 
     def _resume_after_delegation(self, result: Any, resumable: bool) -> Any:
         op, self.frame.position = self.frame.program.instructions[self.frame.position - 2]
@@ -106,6 +120,8 @@ class Generator:
         """Eager closes it when its last reference goes. That moment is unknown, so closing must do nothing."""
         if self.frame.finished or not self.resumptions:
             return
+        if self._is_delegating() and len(self._method_of_delegate("close")) == 1:
+            raise Unsupported("a generator is left suspended in a `yield from` of an iterator that can be closed")
         program = self.frame.program
         allowed = [step if step[0] in _FINDS_A_HANDLER else ("forbidden", _LEFT_OPEN) for step in program.instructions]
         self.frame.program = dataclasses.replace(program, instructions=allowed)

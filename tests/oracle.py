@@ -1,5 +1,6 @@
 """Comparisons with eager PyTorch and CPython."""
 
+import contextlib
 import copy
 import dataclasses
 
@@ -101,3 +102,12 @@ def outcome(function, *args):
         return function(*args)
     except Exception as error:
         return type(error)
+
+
+@contextlib.contextmanager
+def logged(log):
+    log.append("enter")
+    try:
+        yield len(log)
+    finally:
+        log.append("exit")

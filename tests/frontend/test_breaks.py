@@ -12,7 +12,7 @@ import traceback
 import numpy
 import pytest
 import torch
-from oracle import assert_same, outcome
+from oracle import assert_same, logged, outcome
 from torch import nn
 
 import torchwick
@@ -71,15 +71,6 @@ def in_modes(x):
         graph_break()
         z = x[None] @ weight * DEPTH.get()
     return y, z, x @ weight, token is not None, DEPTH.set(0) is not None
-
-
-@contextlib.contextmanager
-def logged(log):
-    log.append("enter")
-    try:
-        yield len(log)
-    finally:
-        log.append("exit")
 
 
 @with_breaks(1)

@@ -13,7 +13,7 @@ import typing
 
 import pytest
 import torch
-from oracle import check
+from oracle import check, logged
 
 CONSTRUCTS = []
 
@@ -118,23 +118,14 @@ def exceptions(x):
     return x + 1, trail
 
 
-@contextlib.contextmanager
-def recording(trail):
-    trail.append("enter")
-    try:
-        yield len(trail)
-    finally:
-        trail.append("exit")
-
-
 @construct
 def context_managers(x):
     trail = []
-    with contextlib.suppress(ZeroDivisionError), recording(trail) as depth:
+    with contextlib.suppress(ZeroDivisionError), logged(trail) as depth:
         x = x + depth
         x = x + 1 // 0
     with contextlib.ExitStack() as stack:
-        stack.enter_context(recording(trail))
+        stack.enter_context(logged(trail))
         return x, trail
 
 

@@ -18,7 +18,8 @@ from torchwick.native import timing
 from torchwick.passes.backward import Tape
 from torchwick.report.findings import Fallback, Finding, GraphReport, KernelTime, Report, op_name
 from torchwick.runtime.backends import Tally, native_backend
-from torchwick.runtime.function import Compiler, Settings
+from torchwick.runtime.function import Compiler
+from torchwick.runtime.settings import Settings
 
 
 class _Notes(Tally):

@@ -12,8 +12,9 @@ import torch
 from torchwick.native import workspace
 from torchwick.runtime.backends import BACKENDS
 from torchwick.runtime.foreign import ForeignBackend
-from torchwick.runtime.function import RECOMPILE_LIMIT, Compiler, Settings, Stats, compiled_function, reset_all
+from torchwick.runtime.function import Compiler, compiled_function, reset_all
 from torchwick.runtime.module import compiled_module
+from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

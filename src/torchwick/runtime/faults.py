@@ -1,11 +1,12 @@
-"""What becomes of a failure inside torchwick, or inside a back end that it was given."""
+"""Tells the user, once, of a call that runs eagerly, or of a failure in torchwick or in a back end it was given."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from torchwick.errors import Error, Location, TraceWarning, describe, warn
+from torchwick.errors import Error, Location, TraceWarning, Unsupported, describe, warn
 
 logger = logging.getLogger("torchwick")
 
@@ -23,7 +24,7 @@ class Faults:
     location: Location | None = None
     are_raised: bool = False
     is_quiet: bool = False
-    _told: set[str] = field(default_factory=set)
+    _told: set[Hashable] = field(default_factory=set)
 
     def note(self, error: BaseException, consequence: str) -> None:
         cause = f"its compile failed with {type(error).__name__}: {error}"
@@ -35,7 +36,17 @@ class Faults:
         if not self.is_quiet:
             self.warn_once("fault", f"`{self.name}` {consequence}: {cause}", _REMEDY)
 
+    def note_eager_call(self, reason: Unsupported) -> None:
+        cause, location = f"`{self.name}` runs eagerly: {reason.cause}", reason.location or self.location
+        if not self.is_quiet and self._is_news((reason.cause.partition(";")[0], location)):
+            logger.info("%s", describe(cause, location, reason.remedy))
+            warn(cause, location, reason.remedy)
+
     def warn_once(self, kind: str, cause: str, remedy: str = "") -> None:
-        if kind not in self._told:
-            self._told.add(kind)
+        if self._is_news(kind):
             warn(cause, self.location, remedy)
+
+    def _is_news(self, subject: Hashable) -> bool:
+        is_news = subject not in self._told
+        self._told.add(subject)
+        return is_news

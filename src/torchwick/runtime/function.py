@@ -9,11 +9,11 @@ import logging
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchwick import interrupts, pyruntime, torch_private
-from torchwick.errors import GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library, warn
+from torchwick.errors import GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.concrete import take_one_step
 from torchwick.frontend.frames import Suspension
@@ -27,14 +27,14 @@ from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import NextItem, TailCall, UsesSubclass
 from torchwick.frontend.varying import History
 from torchwick.runtime import stance
-from torchwick.runtime.backends import Backend, Tally, as_transaction, eager_backend
+from torchwick.runtime.backends import Tally, as_transaction, eager_backend
 from torchwick.runtime.faults import NOT_FAULTS, Faults
-from torchwick.runtime.foreign import ForeignBackend, hand_over
+from torchwick.runtime.foreign import hand_over
+from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_of
 from torchwick.torch_private import IS_PROFILING, PROFILER_STATE
 
 logger = logging.getLogger("torchwick")
 
-RECOMPILE_LIMIT = 64
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
 _MOST_IDLE_PIECES = 16  # in a row with no ops between uses of a tensor subclass; it has then spread to every tensor
 _MISSED: Any = object()
@@ -42,29 +42,6 @@ _TRANSFORMED = object()  # the key of a part
 
 _compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Stats:
-    """What has happened to a compiled callable so far."""
-
-    compiles: int  # graphs captured
-    breaks: int  # places where a graph was split
-    eager_calls: int  # calls that ran eagerly because they could not be captured
-    kernels: int  # native kernels in all its graphs
-    fallbacks: tuple[str, ...]  # the ops that its graphs run on PyTorch's kernels
-
-
-@dataclass(frozen=True)
-class Settings:
-    backend: Backend
-    fullgraph: bool
-    disabled: bool
-    recompile_limit: int = RECOMPILE_LIMIT
-    dynamic: bool | None = None
-    is_transformed: bool = False  # it serves calls under `torch.func`
-    is_quiet: bool = False  # what cannot be captured whole runs eagerly, without a word
-    foreign: ForeignBackend | None = None  # takes the place of `backend`
 
 
 class _Variant(NamedTuple):
@@ -105,17 +82,12 @@ class Compiler:
         self.recompiles: list[Recompile] = []
         self._compiles = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
-        self._warned: set[tuple[str, Location | None]] = set()
 
     def stats(self) -> Stats:
         own = Stats(
             self._compiles, len(self._breaks), self._eager_calls, self._tally.kernels, tuple(self._tally.fallbacks)
         )
-        every = [own, *(part.torchwick_compiler.stats() for part in list(self.parts.values()))]
-        counts = (
-            sum(getattr(each, name) for each in every) for name in ("compiles", "breaks", "eager_calls", "kernels")
-        )
-        return Stats(*counts, tuple(dict.fromkeys(op for each in every for op in each.fallbacks)))  # type: ignore[call-arg,arg-type]
+        return total_of([own, *(part.torchwick_compiler.stats() for part in list(self.parts.values()))])
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_profiled: bool = False) -> Any:
         if self.settings.disabled or stance.current() == "force_eager":
@@ -302,12 +274,8 @@ class Compiler:
 
     def _report(self, reason: Unsupported | None) -> None:
         self._eager_calls += 1
-        if reason is not None and not self.settings.is_quiet:
-            location = reason.location or self._location
-            if (key := (reason.cause.partition(";")[0], location)) not in self._warned:
-                self._warned.add(key)
-                logger.info("%s", describe(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy))
-                warn(f"`{self._name}` runs eagerly: {reason.cause}", location, reason.remedy)
+        if reason is not None:
+            self._faults.note_eager_call(reason)
 
     @property
     def _name(self) -> str:

@@ -14,7 +14,8 @@ from torchwick.frontend import attributes
 from torchwick.frontend.guards import Source
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.values import TailCall
-from torchwick.runtime.function import Compiler, Settings, compiled_function
+from torchwick.runtime.function import Compiler, compiled_function
+from torchwick.runtime.settings import Settings
 
 # By the id of the base. A class may hold weights, as a parametrized module's does, so it must be free to go.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()

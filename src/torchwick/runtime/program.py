@@ -15,9 +15,10 @@ from torchwick.errors import Error, describe
 from torchwick.ops import own
 from torchwick.runtime import fitting
 from torchwick.runtime.backends import native_backend
-from torchwick.runtime.function import Compiler, Settings
+from torchwick.runtime.function import Compiler
 from torchwick.runtime.graph import Graph
 from torchwick.runtime.patterns import Arguments, Signature
+from torchwick.runtime.settings import Settings
 
 # Whatever cannot be compiled is replayed, which is all that a program promises.
 _SETTINGS = Settings(native_backend, fullgraph=False, disabled=False, is_quiet=True)

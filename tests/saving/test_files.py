@@ -3,6 +3,7 @@
 import os
 import pathlib
 import resource
+import signal
 import subprocess
 import sys
 import time
@@ -181,6 +182,24 @@ def test_the_old_file_stays_until_the_new_one_is_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(path.read_bytes()))
     torchwick.save(torchwick.load(VERSION_1), path)
     assert seen == [b"old", path.read_bytes()]
+
+
+KILLED_WHILE_SAVING = """
+import resource, signal, sys, torchwick
+
+program, save = torchwick.load(sys.argv[1]), torchwick.save
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # so the system kills it when a file outgrows the limit
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+save(program, sys.argv[1])
+"""
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "program").write_bytes(VERSION_1.read_bytes())
+    finished = subprocess.run([sys.executable, "-B", "-c", KILLED_WHILE_SAVING, path], check=False)
+    assert finished.returncode == -signal.SIGXFSZ and path.read_bytes() == VERSION_1.read_bytes()
+    assert [partial.stat().st_size for partial in tmp_path.glob(".*.partial")] == [1000]
 
 
 UNSAVABLE = {

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
-.PHONY: demo test test-sweeps test-decoder test-pythons test-latest memory lint bench peers conformance fuzz fuzz-loader test-saved
+.PHONY: demo test test-sweeps test-decoder test-pythons test-latest test-aarch64 memory lint bench peers conformance fuzz fuzz-loader test-saved
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ test-pythons:
 # Not part of CI either: it takes whichever PyTorch is newest today.
 test-latest:
 	tools/on_pythons.sh latest $(lastword $(PYTHONS)) $(ARGS)
+
+# Nor is this, which takes about ten minutes. The shapes of other targets' vectors are tried on the host.
+test-aarch64: | $(BIN)/python
+	tools/under_qemu.sh $(BIN)/python $(or $(ARGS),tests/native -k "not avx")
 
 memory: $(VENV)/.installed-dev
 	$(BIN)/python tests/hardening/memory.py

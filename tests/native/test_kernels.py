@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import cases, check_native
+from oracle import assert_compiled, assert_same, cases, check_native
+
+import torchwick
 
 pytestmark = pytest.mark.usefixtures("each_vector_shape")
 
@@ -110,4 +112,11 @@ def test_attention_for_one_query(heads):
 
 
 def test_a_large_sum():
-    check_native(lambda x: (x.sum(), x.t().norm(), x.mean()), torch.rand(512, 600))
+    """Beside float64, since on some processors eager's own rounding is past the tolerance."""
+
+    def totals(x):
+        return x.sum(), x.t().norm(), x.mean()
+
+    compiled, x = torchwick.compile(totals, fullgraph=True), torch.rand(512, 600)
+    assert_same(compiled(x), tuple(total.float() for total in totals(x.double())))
+    assert_compiled(compiled, native=True)

@@ -22,8 +22,9 @@ _module: Any = torch.nn.modules.module
 pytree: Any = torch.utils._pytree
 native_apply: Any = vars(_C._FunctionBase)["apply"]
 # Where a custom function finds the native `apply`. From PyTorch 2.14 `Function` has it itself.
-_holds_apply = vars(torch.autograd.Function)["apply"] is native_apply
-FunctionBase: Any = torch.autograd.Function if _holds_apply else torch.autograd.function._SingleLevelFunction
+has_native_apply = vars(torch.autograd.Function)["apply"] is native_apply
+FunctionBase: Any = torch.autograd.Function if has_native_apply else torch.autograd.function._SingleLevelFunction
+FunctionContext: Any = torch.autograd.function.BackwardCFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 RecomputedEnough = torch.utils.checkpoint._StopRecomputationError
@@ -234,6 +235,10 @@ def transforms_set_aside() -> Iterator[None]:
 
 
 _OP_AUTOGRAD = os.path.join(os.path.dirname(torch.__file__), "_library", "autograd.py")
+
+
+def function_of(context: Any) -> Any:
+    return context._forward_cls
 
 
 def is_autograd_of_op(function: Any) -> bool:

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import inspect
 
 import pytest
 import torch
@@ -218,3 +219,18 @@ def test_a_failed_trace_leaves_no_mode_behind():
         trace(lambda x: x @ x, torch.ones(2, 3))
     x = torch.ones(2, requires_grad=True)
     assert type(x * 2) is torch.Tensor and (x * 2).requires_grad and not torch.compiler.is_compiling()
+
+
+def test_an_apply_that_was_taken_beforehand_keeps_its_gradient_or_warns():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    reverse, x = Reversed.apply, torch.ones(2, requires_grad=True)
+    if inspect.isbuiltin(reverse):  # from PyTorch 2.14
+        with pytest.warns(torchwick.TraceWarning, match="`Reversed.apply` was looked up before"):
+            torchwick.trace(reverse, x)
+    else:
+        assert torch.autograd.grad(torchwick.trace(reverse, x)(x).sum(), x)[0].tolist() == [-1, -1]
+    for program in (torchwick.trace(lambda x: Reversed.apply(x), x), torchwick.compile(reverse, fullgraph=True)):
+        assert torch.autograd.grad(program(x).sum(), x)[0].tolist() == [-1, -1]

@@ -203,7 +203,7 @@ def test_a_kill_in_the_middle_of_a_write_leaves_the_old_file(tmp_path):
 
 
 UNSAVABLE = {
-    "`Clipped`, whose backward only `export`": specimens.Clipped.apply,
+    "`Clipped`, whose backward only `export`": lambda x: specimens.Clipped.apply(x),
     r"'aten.special_bessel_j0.default'.*test_files.py": lambda x: torch.special.bessel_j0(x),
     r"as `result\[1\]`": lambda x: (x + 1, len),
     "Generator": lambda x: torch.randn(2, generator=torch.default_generator),

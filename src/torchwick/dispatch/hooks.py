@@ -4,6 +4,7 @@ usual meaning on every other thread."""
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -56,14 +57,32 @@ def _count(change: int) -> None:
         if _users == 0:
             torch.compiler.is_compiling.__code__ = _ORIGINAL_CODE
             torch_private.FunctionBase.apply = torch_private.native_apply
+            if torch_private.has_native_apply:
+                del torch_private.FunctionContext.__init__
         elif _users == change:
             torch.compiler.is_compiling.__code__ = _pytorchs_is_compiling.__code__
             torch_private.FunctionBase.apply = classmethod(_apply_function)
+            if torch_private.has_native_apply:
+                torch_private.FunctionContext.__init__ = _notice_application
+
+
+def _notice_application(context: Any) -> None:
+    """A native `apply` that was taken from its class beforehand passes us by. Only its new context shows the call."""
+    cls, active = torch_private.function_of(context), dispatcher.innermost()
+    is_expected = vars(_thread).pop("applying", None) is cls
+    if not is_expected and active and active.route.tracing and torch.is_grad_enabled():
+        cause = f"`{cls.__name__}.apply` was looked up before the capture, so a replay gives no gradient through it"
+        warn(cause, calling_location(), f"Write `{cls.__name__}.apply(...)` at the call, or use torchwick.compile.")
+
+
+def _apply_natively(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _thread.applying = cls
+    return super(torch_private.FunctionBase, cls).apply(*args, **kwargs)
 
 
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """A custom function's forward is recorded with gradients off, so the graph must be told whose backward it has."""
-    apply, active = super(torch_private.FunctionBase, cls).apply, dispatcher.innermost()
+    apply, active = functools.partial(_apply_natively, cls), dispatcher.innermost()
     tracing = active.route.tracing if active else None
     if active is None or tracing is None or cls is RegionFunction or not torch.is_grad_enabled():
         return apply(*args, **kwargs)

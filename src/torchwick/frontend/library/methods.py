@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchwick.frontend.interpreter import Interpreter
 
 _LOCK = type(threading.Lock())
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _GENERATOR_METHODS = [vars(types.GeneratorType)[name] for name in ("__next__", "send", "throw", "close")]
 _PURE_MODULES = ("math", "cmath", "unicodedata")
 
@@ -55,6 +56,8 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
         return attributes.native_get(
             vm, owner, receiver, instance, args[1] if args[1:] else vm.classes.type_of(instance)
         )
+    if owner is torch.Size and name in _COMPARISONS:  # on some versions it has its own copies of a tuple's
+        return vm.call(getattr(tuple, name), receiver, *args)
     if owner in containers.OWNERS:
         return containers.call_method(vm, method, receiver, *args, **kwargs)
     if owner in ATOM_TYPES or owner is slice:

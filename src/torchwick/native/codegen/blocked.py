@@ -63,10 +63,10 @@ class BlockedWriter:
         self._block = most
         if type(depth) is int:  # blocks of about one size
             self._block = math.ceil(depth / math.ceil(depth / most) / square) * square
-        # The processor foresees long rows that are runs of memory. Fetching more only crowds the same cache sets.
+        # Rows that are whole pages apart share their cache sets, which fetching more of them would only crowd.
         is_run = product.left.deep is flattened([var for var in self._depth if var.extent > 1])
-        is_short = self._is_one_block and known_at_most(depth * dtype.itemsize, _PAGE_BYTES - 1)
-        self._ahead = 0 if (is_run and not is_short) or product.is_scattered else tile.rows
+        is_crowded = is_run and (type(depth) is not int or depth * dtype.itemsize % _PAGE_BYTES == 0)
+        self._ahead = 0 if is_crowded or product.is_scattered else tile.rows
         self._stragglers = stragglers.count(columns, depth, tile) if is_run else 0
         self._runs = emitter.scratch(self._stragglers * self._block, dtype)
         self._strip_size = self._block * tile.columns
@@ -200,7 +200,8 @@ class BlockedWriter:
                 sums = emitter.part_of(self._sums, builder.integer("mul", above, self._width), tile.dtype)
                 own = builder.offset("i64", across, builder.integer("sub", top.counter, band.counter))
                 counts = builder.integer("sub", stop, top.counter), width, depth, start, self._strip_size, self._ahead
-                builder.invoke(function, counts, (left, own, deep, self._panel, sums))
+                corners, pitches = self._tail_memory(top.counter, columns[0], sums)
+                builder.invoke(function, (*counts, *pitches), (left, own, deep, self._panel, sums, *corners))
                 if self._stragglers:
                     with builder.when(is_last):
                         dots = builder.refer(stragglers.multiplier(tile, self._stragglers, self._width))
@@ -208,6 +209,23 @@ class BlockedWriter:
                         builder.invoke(dots, (counts[0], depth, start), (left, own, deep, self._runs, out))
                 with builder.when(builder.compare("sle", remaining, self._block)):
                     self._apply_tail(sums, (top.counter, stop), columns)
+
+    def _tail_memory(self, top: Integer, left: Integer, sums: str) -> tuple[Sequence[str], Sequence[Integer]]:
+        """Corners and pitches of what the tail will write and read, for the tiles to fetch. `sums` fills the gaps."""
+        emitter, product, kernel = self._emitter, self._product, self._kernel
+        found: list[tuple[str, Integer]] = []
+        if len(product.rows) == len(product.columns) == 1:
+            (row,), (column,) = product.rows, product.columns
+            corner = {row: emitter.name(top, "top", row.extent), column: emitter.name(left, "left", column.extent)}
+            for access in (kernel.place, *kernel.value.walk({kernel.product})):
+                if access.op != "load" or access.dtype != product.dtype or row not in access.vars:
+                    continue
+                source, (address,) = access.detail
+                if not address.data() and address.stride(column) == 1 and (pitch := address.stride(row)) is not None:
+                    found.append((emitter.pointer(source, address.substitute(corner), access.dtype), pitch))
+        found += [(sums, self._width)] * blocks.FETCHED_MATRICES
+        corners, pitches = zip(*found[: blocks.FETCHED_MATRICES])
+        return corners, pitches
 
     @contextlib.contextmanager
     def _pieces(self, rows: Range, columns: Range) -> Iterator[_Piece]:

@@ -15,8 +15,10 @@ from torchwick.native.codegen import tiles
 from torchwick.native.codegen.builder import Builder, Function, Integer, lane_list, vector
 from torchwick.native.codegen.instructions import Instructions, register_type
 from torchwick.native.codegen.tiles import Tile
+from torchwick.native.target import CACHE_LINE
 
 LOOK_AHEAD = 24  # steps of the depth
+FETCHED_MATRICES = 2  # a result, and a residual
 _SHORT_TILE_SAVES = 2  # rows
 
 
@@ -26,6 +28,14 @@ def entry(builder: Builder, table: str, position: Integer) -> str:
 
 def _prefetch(builder: Builder, pointer: str) -> None:
     builder.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+
+
+def _prefetch_tile(builder: Builder, tile: Tile, matrix: str, pitch: str, top: Integer, left: Integer) -> None:
+    element = register_type(tile.dtype)
+    for row in range(tile.rows):
+        start = builder.integer("add", builder.integer("mul", builder.integer("add", top, row), pitch), left)
+        for column in range(0, tile.columns, CACHE_LINE // tile.dtype.itemsize):
+            _prefetch(builder, builder.offset(element, matrix, builder.integer("add", start, column)))
 
 
 @functools.cache
@@ -64,10 +74,12 @@ def _tile_multiplier(tile: Tile, rows: int, vectors: int, pitch: int) -> Functio
 def multiplier(tile: Tile, pitch: int) -> Function:
     """Multiplies some rows by a packed panel, and fetches those `ahead` further down, at most one tile.
 
-    `across` must go on for two tiles past the last row.
+    `across` must go on for two tiles past the last row. Before each tile it fetches that part of the other matrices.
     """
     integers = [f"i64 %{name}" for name in ("rows", "columns", "depth", "adds", "strip_size", "ahead")]
-    builder = Builder([*integers, *(f"ptr %{name}" for name in ("left", "across", "deep", "panel", "out"))])
+    pointers = [f"ptr %{name}" for name in ("left", "across", "deep", "panel", "out")]
+    others = range(FETCHED_MATRICES)
+    builder = Builder([*integers, *(f"i64 %pitch{n}" for n in others), *pointers, *(f"ptr %other{n}" for n in others)])
     element, short = register_type(tile.dtype), tile.rows - _SHORT_TILE_SAVES
     full, shorter = (builder.refer(_tile_multiplier(tile, rows, tile.vectors, pitch)) for rows in (tile.rows, short))
     with builder.loop(0, "%rows", tile.rows) as top:
@@ -87,8 +99,10 @@ def multiplier(tile: Tile, pitch: int) -> Function:
             )
             fetched = [builder.offset(element, "%left", entry(builder, upcoming, row)) for row in (1, 0)]
             packed = builder.offset(element, "%panel", builder.integer("mul", strip.counter, "%strip_size"))
-            pointers = "%left", across, "%deep", packed, builder.offset(element, out, first), *fetched
-            builder.invoke(chosen, ("%depth", "%adds"), pointers)
+            for n in others:
+                _prefetch_tile(builder, tile, f"%other{n}", f"%pitch{n}", top.counter, first)
+            operands = "%left", across, "%deep", packed, builder.offset(element, out, first), *fetched
+            builder.invoke(chosen, ("%depth", "%adds"), operands)
     return builder.finish("block")
 
 

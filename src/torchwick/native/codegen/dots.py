@@ -22,7 +22,6 @@ from torchwick.native.target import Target
 
 _TILE_ROWS = 4
 _BLOCK = 48  # columns. It is a multiple of every tile's, and of every vector's lanes.
-_TASK_SIZE = 50_000  # weights
 
 
 def emit_dots(emitter: Emitter, kernel: Matmul, weights: Scalar, parallel: bool) -> None:
@@ -38,22 +37,19 @@ def emit_dots(emitter: Emitter, kernel: Matmul, weights: Scalar, parallel: bool)
         builder.clear(packed, rows * pitch * dtype.itemsize)
     place = cell(packed, row.index * pitch + depth.index, dtype)
     nests.store_all(emitter, {row: (0, rows), depth: (0, depth.extent)}, place, kernel.factors()[0], lanes)
-    step = _BLOCK * math.ceil(_TASK_SIZE / (_BLOCK * depth.extent))
-    with sharing.tasks(builder, builder.divide_up(column.extent, step), parallel) as task:
-        start = builder.integer("mul", task, step)
-        end = builder.integer("min", builder.integer("add", start, step), column.extent)
-        with builder.loop(start, end, _BLOCK) as block:
-            stop = builder.integer("min", builder.integer("add", block.counter, _BLOCK), column.extent)
-            first = emitter.name(block.counter, "first_column", column.extent)
-            source = emitter.pointer(weights.detail[0], address.substitute({column: first, depth: ZERO}), weights.dtype)
-            for top in range(0, rows, _TILE_ROWS):
-                function = _multiplier(emitter.target, weights.dtype, min(rows - top, _TILE_ROWS))
-                counts = builder.integer("sub", stop, block.counter), depth.extent, address.stride(column) or 0, pitch
-                parts = emitter.part_of(packed, top * pitch, dtype), partial, emitter.part_of(out, top * _BLOCK, dtype)
-                builder.invoke(builder.refer(function), counts, (source, *parts))
-            result = cell(out, row.index * _BLOCK + column.index - first, dtype)
-            tail = rewrite(kernel, lambda part: result if part.op == "dot" else part).value
-            nests.store_all(emitter, {row: (0, rows), column: (block.counter, stop)}, kernel.place, tail, lanes)
+    with sharing.tasks(builder, builder.divide_up(column.extent, _BLOCK), parallel) as task:
+        start = builder.integer("mul", task, _BLOCK)
+        stop = builder.integer("min", builder.integer("add", start, _BLOCK), column.extent)
+        first = emitter.name(start, "first_column", column.extent)
+        source = emitter.pointer(weights.detail[0], address.substitute({column: first, depth: ZERO}), weights.dtype)
+        for top in range(0, rows, _TILE_ROWS):
+            function = _multiplier(emitter.target, weights.dtype, min(rows - top, _TILE_ROWS))
+            counts = builder.integer("sub", stop, start), depth.extent, address.stride(column) or 0, pitch
+            parts = emitter.part_of(packed, top * pitch, dtype), partial, emitter.part_of(out, top * _BLOCK, dtype)
+            builder.invoke(builder.refer(function), counts, (source, *parts))
+        result = cell(out, row.index * _BLOCK + column.index - first, dtype)
+        tail = rewrite(kernel, lambda part: result if part.op == "dot" else part).value
+        nests.store_all(emitter, {row: (0, rows), column: (start, stop)}, kernel.place, tail, lanes)
 
 
 @functools.cache

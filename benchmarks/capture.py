@@ -13,10 +13,10 @@ from workloads import MODELS
 REPEATS = 6
 
 
-def make_graph(mode):
-    import torchwick
+def ours(mode):
+    from torchwick import make_graph
 
-    return lambda model, args: torchwick.make_graph(model, mode=mode)(*args)
+    return lambda model, args: make_graph(model, mode=mode)(*args)
 
 
 def make_fx(mode):

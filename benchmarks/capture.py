@@ -13,7 +13,7 @@ from workloads import MODELS
 REPEATS = 6
 
 
-def ours(mode):
+def make_graph(mode):
     from torchwick import make_graph
 
     return lambda model, args: make_graph(model, mode=mode)(*args)

@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 
 import hypothesis
@@ -15,3 +16,4 @@ pytest.register_assert_rewrite("oracle")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    random.seed(0)

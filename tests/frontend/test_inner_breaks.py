@@ -126,7 +126,7 @@ def handling(x):
 def failing(x):
     def inner():
         yield work(x)
-        yield int(random.choice("ab"))
+        yield int(random.choice("a"))
 
     items = []
     try:

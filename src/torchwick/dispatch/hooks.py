@@ -69,7 +69,7 @@ def _count(change: int) -> None:
 def _notice_application(context: Any) -> None:
     """A native `apply` that was taken from its class beforehand passes us by. Only its new context shows the call."""
     cls, active = torch_private.function_of(context), dispatcher.innermost()
-    is_expected = vars(_thread).pop("applying", None) is cls
+    is_expected = vars(_thread).pop("applying", None) is cls or cls.__module__.startswith("torchwick.")
     if not is_expected and active and active.route.tracing and torch.is_grad_enabled():
         cause = f"`{cls.__name__}.apply` was looked up before the capture, so a replay gives no gradient through it"
         warn(cause, calling_location(), f"Write `{cls.__name__}.apply(...)` at the call, or use torchwick.compile.")

@@ -126,7 +126,7 @@ def handling(x):
 def failing(x):
     def inner():
         yield work(x)
-        yield int(random.choice("a"))
+        yield int(random.choice("ab"))
 
     items = []
     try:

@@ -90,7 +90,7 @@ class Generator:
     def _method_of_delegate(self, name: str) -> tuple[Any, ...]:
         """The function and its first arguments, or nothing: `yield from` takes iterators that have no such method."""
         inner = self.frame.stack[-1]
-        if isinstance(inner, Generator | types.GeneratorType):
+        if _is_generator(inner):
             return getattr(types.GeneratorType, name), inner
         try:
             return (self._vm.call(getattr, inner, name),)
@@ -120,7 +120,7 @@ class Generator:
         """Eager closes it when its last reference goes. That moment is unknown, so closing must do nothing."""
         if self.frame.finished or not self.resumptions:
             return
-        if self._is_delegating() and len(self._method_of_delegate("close")) == 1:
+        if self._is_delegating() and not _is_generator(self.frame.stack[-1]) and self._method_of_delegate("close"):
             raise Unsupported("a generator is left suspended in a `yield from` of an iterator that can be closed")
         program = self.frame.program
         allowed = [step if step[0] in _FINDS_A_HANDLER else ("forbidden", _LEFT_OPEN) for step in program.instructions]
@@ -154,6 +154,10 @@ class Generator:
     def _leave(self, vm: Machine) -> None:
         self.handling, vm.handling = None if vm.handling is self.outer else vm.handling, self.outer
         self.outer = self.frame.generator = self.frame.caller = self.held = None
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, Generator | types.GeneratorType)
 
 
 class Snapshot:

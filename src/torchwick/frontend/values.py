@@ -25,7 +25,7 @@ ATOM_TYPES = frozenset(
 NATIVE_METHOD_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 FIELD_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
-_PERMANENT_TYPES = frozenset([types.CodeType, types.UnionType, *NATIVE_METHOD_TYPES, *FIELD_TYPES])
+_PERMANENT_TYPES = (type, types.ModuleType, types.CodeType, types.UnionType, *NATIVE_METHOD_TYPES, *FIELD_TYPES)
 _IMMUTABLE_TYPE_FLAG = 1 << 8
 
 
@@ -75,7 +75,7 @@ def is_permanent(value: object) -> bool:
     if kind is types.BuiltinFunctionType:
         owner = type(value.__self__)  # type: ignore[attr-defined]
         return issubclass(owner, types.NoneType | type | types.ModuleType) or owner.__module__ == "pybind11_builtins"
-    return kind in _PERMANENT_TYPES or issubclass(kind, (type, types.ModuleType))
+    return issubclass(kind, _PERMANENT_TYPES)
 
 
 def is_frozen_class(cls: type) -> bool:

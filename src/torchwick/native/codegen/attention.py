@@ -14,7 +14,7 @@ from torchwick.native.codegen import nests, sharing, strips, tiles
 from torchwick.native.codegen.builder import Builder, Integer
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.instructions import Instructions
-from torchwick.native.codegen.matmul import bind_flat
+from torchwick.native.codegen.nests import bind_flat
 from torchwick.native.kernels import Attention, AttentionForward
 from torchwick.ops import vmath
 

@@ -17,7 +17,7 @@ from torchwick.native.codegen import nests, sharing, tiles
 from torchwick.native.codegen.attention import kept, logit_of, store_vector, visible_keys
 from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.emitter import Emitter, cell
-from torchwick.native.codegen.matmul import bind_flat
+from torchwick.native.codegen.nests import bind_flat
 from torchwick.native.codegen.strips import Strip, scratch_matrix, strip_count
 from torchwick.native.kernels import AttentionBackward
 from torchwick.native.target import CACHE_LINE

@@ -26,16 +26,12 @@ def entry(builder: Builder, table: str, position: Integer) -> str:
     return builder.emit(f"load i64, ptr {builder.offset('i64', table, position)}")
 
 
-def _prefetch(builder: Builder, pointer: str) -> None:
-    builder.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
-
-
 def _prefetch_tile(builder: Builder, tile: Tile, matrix: str, pitch: str, top: Integer, left: Integer) -> None:
     element = register_type(tile.dtype)
     for row in range(tile.rows):
         start = builder.integer("add", builder.integer("mul", builder.integer("add", top, row), pitch), left)
         for column in range(0, tile.columns, CACHE_LINE // tile.dtype.itemsize):
-            _prefetch(builder, builder.offset(element, matrix, builder.integer("add", start, column)))
+            builder.prefetch(builder.offset(element, matrix, builder.integer("add", start, column)))
 
 
 @functools.cache
@@ -49,11 +45,11 @@ def _tile_multiplier(tile: Tile, rows: int, vectors: int, pitch: int) -> Functio
     starts = [builder.offset(element, "%out", row * pitch) for row in range(rows)]
     cells = [builder.offset(type, start, part) for start in starts for part in range(vectors)]
     for start in starts:
-        _prefetch(builder, start)
+        builder.prefetch(start)
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
         position = entry(builder, "%deep", loop.counter)
         for upcoming in ("%upcoming", "%later"):
-            _prefetch(builder, builder.offset(element, upcoming, position))
+            builder.prefetch(builder.offset(element, upcoming, position))
         strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
         parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]
         for row, line in enumerate(lines):
@@ -163,7 +159,7 @@ class _Square:
     def copy(self) -> None:
         start = self._start(self._across, 0)
         for step in range(self._lanes):  # the processor does not foresee long strides
-            _prefetch(self._builder, self._at(start, self._deep, step + LOOK_AHEAD))
+            self._builder.prefetch(self._at(start, self._deep, step + LOOK_AHEAD))
         self._store([self._load(self._at(start, self._deep, step)) for step in range(self._lanes)])
 
     def transpose(self) -> None:

@@ -154,6 +154,10 @@ class Builder:
     def clear(self, pointer: str, size: int) -> None:
         self.call("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", 0), ("i64", self.size(size)), ("i1", 0))
 
+    def prefetch(self, pointer: str) -> None:
+        """Into the second-level cache. The address need not be valid."""
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
+
     def refer(self, function: Function) -> str:
         self._callees[function] = None
         return f"@{function.name}"

@@ -80,8 +80,7 @@ def _multiplier(target: Target, stored: torch.dtype, rows: int) -> Function:
             with builder.loop(start, stop, lanes, [(type, total) for total in totals]) as step:
                 for part in range(0, width * lanes * stored.itemsize, 64):
                     ahead = builder.offset(element, upcoming, builder.integer("mul", step.counter, width))
-                    arguments = ("ptr", builder.offset("i8", ahead, part)), ("i32", 0), ("i32", 2), ("i32", 1)
-                    builder.call("void", "llvm.prefetch.p0", *arguments)
+                    builder.prefetch(builder.offset("i8", ahead, part))
                 places = (builder.offset(element, line, step.counter) for line in lines)
                 factors = [instructions.loaded(fetch(place, start == 0), stored) for place in places]
                 for row in range(rows):

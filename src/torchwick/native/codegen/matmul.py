@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from torchwick.ir.index import ZERO, volume
+from torchwick.ir.index import volume
 from torchwick.ir.sizes import known_at_most, known_equal, typical
 from torchwick.native.codegen import costs, nests, sharing, stragglers, tiles
 from torchwick.native.codegen.blocked import BlockedWriter
@@ -14,12 +14,10 @@ from torchwick.native.codegen.builder import Integer
 from torchwick.native.codegen.dots import emit_dots
 from torchwick.native.codegen.emitter import Emitter
 from torchwick.native.codegen.nests import bind_flat
-from torchwick.native.codegen.strips import Strip, scratch_matrix, strides_in_place, strip_count
+from torchwick.native.codegen.strips import Strip, scratch_matrix, start_of_row, strides_in_place, strip_count
 from torchwick.native.kernels import Matmul
 from torchwick.native.schedule.binding import rewrite
 from torchwick.native.schedule.separation import blocked
-
-__all__ = ["bind_flat", "emit_matmul"]
 
 _TASK_SIZE = 200_000  # multiply-adds, enough to hide the cost of taking a task
 _PACKING_COST = 48  # as that of multiplying the panel by so many rows
@@ -150,8 +148,8 @@ class _MatmulWriter:
         emitter, builder, tile = self._emitter, self._builder, self._tile
         function = builder.refer(stragglers.strip_multiplier(tile, self._stragglers))
         with builder.loop(*rows, tile.rows) as top:
-            origin = dict.fromkeys(self._depth, ZERO) | {self._row: emitter.name(top.counter, "top", self._row.extent)}
-            left = emitter.pointer(self._broadcast.detail[0], self._broadcast.indices[0].substitute(origin), tile.dtype)
+            first = emitter.name(top.counter, "top", self._row.extent)
+            left = start_of_row(emitter, self._broadcast, self._row, first, self._depth)
             above = builder.integer("mul", builder.integer("sub", top.counter, rows[0]), tile.columns)
             counts = self._left_strides[0], builder.integer("sub", rows[1], top.counter), volume(self._depth)
             builder.invoke(function, counts, (left, self._runs, emitter.part_of(out, above, tile.dtype)))

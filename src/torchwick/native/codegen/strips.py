@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from torchwick.ir.index import Index, Var, combine, volume
+from torchwick.ir.index import ZERO, Index, Var, combine, volume
 from torchwick.ir.scalar import TRUE, Scalar
 from torchwick.ir.sizes import is_multiple, known_equal, typical
 from torchwick.ir.types import dense_strides
@@ -86,8 +86,7 @@ class Strip:
             stop = builder.integer("min", builder.integer("add", loop.counter, tile.rows), rows[1])
             first = emitter.name(loop.counter, "first_row", row.extent)
             if strides := strides_in_place(left, row, depth):
-                origin = {row: first} | {var: var.index * 0 for var in depth}
-                start = emitter.pointer(left.detail[0], left.indices[0].substitute(origin), left.dtype)
+                start = start_of_row(emitter, left, row, first, depth)
             else:
                 start, strides = emitter.scratch(tile.rows * volume(depth), tile.dtype), (volume(depth), 1)
                 place = cell(start, (row.index - first) * volume(depth) + flattened(depth), tile.dtype)
@@ -111,6 +110,12 @@ class Strip:
             narrower = builder.refer(tiles.multiplier(tile, vectors))
             chosen = builder.choose(builder.compare("sle", width, vectors * tile.lanes), narrower, chosen, "ptr")
         return chosen
+
+
+def start_of_row(emitter: Emitter, left: Scalar, row: Var, number: Index, depth: Sequence[Var]) -> str:
+    """For an operand that is read in place."""
+    origin = dict.fromkeys(depth, ZERO) | {row: number}
+    return emitter.pointer(left.detail[0], left.indices[0].substitute(origin), left.dtype)
 
 
 def strides_in_place(left: Scalar, row: Var, depth: Sequence[Var]) -> tuple[int, int] | None:

@@ -69,7 +69,7 @@ def multiplier(tile: Tile, vectors: int) -> Function:
     cells = [(row, part) for row in range(tile.rows) for part in range(vectors)]
     with builder.loop(0, "%depth", carried=[(type, "zeroinitializer")] * len(cells), is_entered=True) as loop:
         ahead = builder.offset("i8", "%upcoming", builder.integer("mul", loop.counter, "%step"))
-        builder.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", 0), ("i32", 2), ("i32", 1))
+        builder.prefetch(ahead)
         strip_row = builder.offset(element, "%strip", builder.integer("mul", loop.counter, tile.columns))
         parts = [builder.emit(f"load {type}, ptr {builder.offset(type, strip_row, part)}") for part in range(vectors)]
         position = builder.integer("mul", loop.counter, "%depth_stride")

@@ -2,9 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-PYTHONS ?= 3.11 3.12 3.13 3.14
+PYTHONS ?= 3.11 3.12 3.13 3.14 3.15
+RELEASES ?= 2.14 2.15
+FREED_SLICE := $(patsubst %,tests/%.py,runtime/test_api runtime/test_cache runtime/test_gradients frontend/test_fast_path \
+	native_kernels/test_kernels schedule/test_writes host/test_threads)
 
-.PHONY: demo test test-sweeps test-decoder test-pythons test-latest test-aarch64 memory lint bench peers conformance fuzz fuzz-loader test-saved
+.PHONY: demo test test-sweeps test-freed test-decoder test-pythons test-latest test-releases test-aarch64
+.PHONY: test-torchao test-missing-names test-saved memory lint bench peers conformance
+.PHONY: fuzz fuzz-numerics fuzz-gradients fuzz-layouts fuzz-loader
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -16,24 +21,39 @@ test: $(VENV)/.installed-dev
 test-sweeps: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m sweep
 
+# glibc fills what is freed, so that native code which reads it goes wrong at once.
+test-freed: $(VENV)/.installed-dev
+	PYTHONMALLOC=malloc MALLOC_PERTURB_=2 $(MAKE) test ARGS="$(FREED_SLICE)"
+
 test-decoder:
 	tools/on_pythons.sh decoder "$(PYTHONS)"
 
 # Not part of CI, as PyTorch is a large download for each version.
 test-pythons:
 	tools/on_pythons.sh interpreter "$(PYTHONS)" \
-		$(or $(ARGS),tests/decoder tests/frontend tests/runtime tests/capture tests/test_models.py)
+		$(or $(ARGS),tests/frontend tests/runtime tests/dispatch tests/control_flow tests/test_models.py)
 
-# Not part of CI either: it takes whichever PyTorch is newest today.
+# Not part of CI either: it takes whichever PyTorch is newest on PyPI today.
 test-latest:
 	tools/on_pythons.sh latest $(lastword $(PYTHONS)) $(ARGS)
 
+test-releases:
+	for release in $(RELEASES); do tools/on_pythons.sh release $(firstword $(PYTHONS)) $$release $(ARGS) || exit; done
+
 # Nor is this, which takes about ten minutes. The shapes of other targets' vectors are tried on the host.
 test-aarch64: | $(BIN)/python
-	tools/under_qemu.sh $(BIN)/python $(or $(ARGS),tests/native -k "not avx")
+	tools/under_qemu.sh $(BIN)/python $(or $(ARGS),tests/native_kernels tests/schedule tests/llvm -k "not avx")
+
+# torchao is kept apart, since transformers imports it wherever it is installed.
+test-torchao: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .pythons/torchao torchao
+	PYTHONPATH=.pythons/torchao $(BIN)/python -m pytest tests/quantization/test_other_libraries.py
+
+test-missing-names: $(VENV)/.installed-dev
+	$(BIN)/python tests/host/missing_names.py $(ARGS)
 
 memory: $(VENV)/.installed-dev
-	$(BIN)/python tests/hardening/memory.py
+	$(BIN)/python tests/host/memory.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -43,15 +63,18 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/precisions.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/narrow_models.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/narrow_ops.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/serving.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/loading.py)
 
-# OpenVINO's dependencies are its telemetry and NumPy, which is there already.
+# Without their dependencies, OpenVINO and its quantizer come without telemetry. The rest are in the extra.
 peers: $(VENV)/.installed-peers
-	$(BIN)/python -m pip install --quiet --no-deps openvino
+	$(BIN)/python -m pip install --quiet --no-deps openvino nncf
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/python tests/conformance $(ARGS)
@@ -59,12 +82,21 @@ conformance: $(VENV)/.installed-dev
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python tests/fuzz $(ARGS)
 
+fuzz-numerics: $(VENV)/.installed-dev
+	$(BIN)/python tests/fuzz_numerics $(ARGS)
+
+fuzz-gradients: $(VENV)/.installed-dev
+	$(BIN)/python tests/autograd/fuzz_gradients.py $(ARGS)
+
+fuzz-layouts: $(VENV)/.installed-dev
+	$(BIN)/python tests/exporting/fuzz_layouts.py $(ARGS)
+
 fuzz-loader: $(VENV)/.installed-dev
-	$(BIN)/python tests/saving/fuzz_loader.py $(ARGS)
+	$(BIN)/python tests/exporting/fuzz_loader.py $(ARGS)
 
 # Not part of CI, as it downloads pretrained models.
 test-saved: $(VENV)/.installed-dev
-	$(BIN)/python tests/saving/real_models.py $(ARGS)
+	$(BIN)/python tests/exporting/real_models.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,19 +1,65 @@
+import dataclasses
 import os
 import random
 import signal
+import tempfile
 
 import hypothesis
 import pytest
 import torch
 
+from torchwick.host import target
+from torchwick.runtime import backends
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
-os.environ["TORCHWICK_CACHE_MB"] = "0"  # so that every run tests the compiler, and leaves nothing behind
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 pytest.register_assert_rewrite("oracle")
+
+
+def pytest_configure(config):
+    """A run's processes share one new disk cache. So a key that leaves something out gives some test a wrong result."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["TORCHWICK_CACHE_DIR"] = folder.name
+        os.environ.pop("TORCHWICK_CACHE_MB", None)
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    """For a test that changes or watches the back end, whose work must then really be done."""
+    from torchwick.llvm import launcher
+
+    monkeypatch.setenv("TORCHWICK_CACHE_MB", "0")
+    monkeypatch.setattr(launcher, "kernel_code", launcher.kernel_code.__wrapped__)
+
+
+@pytest.fixture(params=target.BASELINES)
+def each_vector_shape(request, monkeypatch):
+    """The widths and tiles of every target. LLVM splits vectors that are too wide for this processor."""
+    shaped = dataclasses.replace(target.host(), features=target.BASELINES[request.param].features)
+    monkeypatch.setattr(backends, "host", lambda: shaped)
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
     random.seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _checked_kernels():
+    """Every function of the loop IR that a test makes goes through the checker."""
+    from torchwick.kernels.ir.builder import Builder
+    from torchwick.kernels.ir.checker import check_function
+
+    def finish(builder, *result):
+        function = unchecked(builder, *result)
+        check_function(function)
+        return function
+
+    unchecked = Builder.finish
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Builder, "finish", finish)
+        yield

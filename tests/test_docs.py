@@ -2,9 +2,12 @@
 
 import doctest
 import math
+import os
 import pathlib
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -25,6 +28,13 @@ def test_page(page):
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     results = doctest.DocTestRunner(optionflags=flags).run(doctest.DocTestParser().get_doctest(text, {}, page, page, 0))
     assert results.attempted and not results.failed
+
+
+def test_the_recipes():
+    """In a process of their own, as they add to the compiler's tables."""
+    recipes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(recipes) == 3
+    subprocess.run([sys.executable, "-c", "\n".join(recipes)], check=True, env=os.environ | {"TORCHWICK_CACHE_MB": "0"})
 
 
 def test_the_cost_estimate(capsys):

@@ -1,6 +1,7 @@
-"""An import-linter contract that bans parts of another package, which its own contracts can only ban whole."""
+"""Contracts for import-linter, whose own can only ban another package whole, and see circles only between packages."""
 
 import ast
+import graphlib
 import importlib.util
 import pathlib
 
@@ -35,3 +36,18 @@ class BannedModules(Contract):
     def render_broken_contract(self, check):
         for use in check.metadata["uses"]:
             output.print_error(use)
+
+
+class NoCircles(Contract):
+    """Among single files. Imports inside functions, and those that are only for type checkers, count too."""
+
+    def check(self, graph, verbose):
+        imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"circle": error.args[1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" <- ".join(check.metadata["circle"]))

@@ -31,7 +31,7 @@ describe_processor() {
     mkdir -p "$root/proc" "$registers"
     echo 0x00000000414fd0c1 >"$registers/midr_el1"
     for ((core = 0; core < $(nproc --all); core++)); do
-        printf '%s\t: %s\n' processor $core Features "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp" \
+        printf '%s\t: %s\n' processor $core Features "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp asimddp i8mm bf16" \
             "CPU implementer" 0x41 "CPU architecture" 8 "CPU variant" 0x3 "CPU part" 0xd0c "CPU revision" 1
         echo
     done >"$root/proc/cpuinfo"
@@ -48,4 +48,4 @@ if [[ ! -e $root/.installed ]]; then
 fi
 describe_processor
 PYTHONHOME=$root/usr PYTHONPATH=src:$root/site OMP_WAIT_POLICY=PASSIVE \
-    qemu-aarch64-static -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest "$@"
+    qemu-aarch64-static -cpu max,sve=off,sme=off -L "$root" "$root/usr/bin/python3.11" -m pytest "$@"

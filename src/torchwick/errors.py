@@ -1,4 +1,8 @@
-"""The errors that users see, and the one signal that the stages use to decline work."""
+"""The errors that users see, and the three kinds of failure inside torchwick.
+
+Only `Unsupported` may become a break, and only `CheckFailed` a quiet rerun. Anything else is a bug: the user is warned
+once and the call runs eagerly, or under `fullgraph=True` it raises.
+"""
 
 from __future__ import annotations
 
@@ -109,6 +113,23 @@ class Unsupported(BaseException):
 
     def for_user(self) -> Error:
         return self.public_class(describe(self.cause, self.location or calling_location(), self.remedy))
+
+
+class CheckFailed(RuntimeError):
+    """A compiled graph does not hold for this call, and has changed nothing. Eager has the answer, or the error."""
+
+
+class InternalError(Exception):
+    """A bug of torchwick's, from a place where any other exception would pass for a failed check."""
+
+
+def failed_check(error: Exception) -> Exception:
+    """What an exception from one of a compiled graph's ops or checks stands for."""
+    if isinstance(error, CheckFailed | InternalError | Mismatch):
+        return error
+    failure = CheckFailed(f"{type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
 
 
 class NeedsData(Unsupported):

@@ -13,7 +13,7 @@ import torch
 from oracle import assert_same, cases, check, scenario
 
 import torchwick
-from torchwick.frontend import decoder
+from torchwick.frontend.bytecode import decoder
 
 CONSTRUCTS = {}
 

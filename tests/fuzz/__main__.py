@@ -30,7 +30,7 @@ def described(value, tensors):
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         owner = next(n for n, seen in enumerate(tensors) if seen.untyped_storage() is value.untyped_storage())
-        return type(value), value.dtype, value.tolist(), owner
+        return type(value), value.dtype, value.tolist(), owner, value.is_inference()
     if isinstance(value, dict | list | tuple):
         return type(value), [described(part, tensors) for part in (value.items() if isinstance(value, dict) else value)]
     return type(value), value
@@ -46,13 +46,15 @@ def observe(seed, wrap):
         x, y, state.value, item = (torch.randint(-3, 4, [size]).double() for _ in range(4))
         y = choices.choice((y, y, y, x, x[:]))
         items, table, log = [item], {"a": item + 1}, []
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+            warnings.filterwarnings(choices.choice(("always", "always", "error")), "careful")
+            warnings.showwarning = lambda message, category, file, line, *ignored: print(message, file, line)
             try:
                 result = run(x, y, choices.choice((1, 1, 2, 0)), state, items, table, log)
             except Exception as error:
                 result = type(error)
         effects = x, y, vars(state), items, table, log, namespace["TOTAL"], printed.getvalue(), torch.is_grad_enabled()
-        seen.append(described((result, effects, torch.rand(())), []))
+        seen.append(described((result, effects, namespace["MISSES"], torch.rand(())), []))
     return run, seen
 
 

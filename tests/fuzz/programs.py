@@ -4,9 +4,26 @@ import random
 import textwrap
 
 PRELUDE = """
-import contextlib, itertools, torch, torchwick
+import contextlib, functools, itertools, logging, warnings, torch, torchwick
 
 TOTAL = 0
+MISSES = []
+
+class Printer(logging.Handler):
+    def emit(self, record):
+        print(record.getMessage(), record.funcName, record.lineno, record.exc_info and record.exc_info[0])
+
+LOGGER = logging.Logger("fuzz")
+LOGGER.addHandler(Printer())
+
+@functools.lru_cache(2)
+def recent(key):
+    MISSES.append(key)
+    return TOTAL + len(key)
+
+@functools.cache
+def drawn(key):
+    return torch.randint(3, ()) + TOTAL
 
 @contextlib.contextmanager
 def noted(log, name):
@@ -136,6 +153,7 @@ class Writer:
             *("({t} if {c} else {t})", "(lambda v: v + {t})({t})", "sum(v + i for i, v in enumerate([{t}, {t}]))"),
             *("{t}.cumsum(0)", "{t}.sort().values", "({t} + {t}[{n}])", "torch.full_like({T}, {n})", "table[{K}]"),
             *("[v * 2 for v in items][0]", "({t} + torch.randint(3, ()))", "({t} + {t}[{t}.long() % 5].sum())"),
+            *("({t} + drawn({K}))", "({t} - max({t}.sum(), {n}))", "({t} * min(2, {t}.max()) % 7)"),
         )
 
     def number(self):
@@ -144,6 +162,7 @@ class Writer:
         return self.pick(
             *("({n} + {n})", "({n} * {n} % 5)", "(7 // {n})", "len({T})", "len(items)", "max({n}, {n})"),
             *("int({t}.sum())", "({n} if {c} else {n})", "len({T}[{T} > 0])", "{T}.shape[0] // 2"),
+            *("recent({K})", "recent({K} * 2)"),
         )
 
     def condition(self):
@@ -170,6 +189,7 @@ class Writer:
                 "print({n}, {t})",
                 'print(f"{{{N}}} of {{{T}.sum()}}")',
             ),
+            *("LOGGER.info('%s %s', {n}, {t})", "LOGGER.exception('failed')", "warnings.warn('careful')"),
             *("torchwick.graph_break()", "assert {c} or {c}", "if {c}: raise KeyError({n})", "if {c}: return {t}, {n}"),
             *(("if {c}: break", "if {c}: continue") if in_loop else ()),
         )
@@ -202,7 +222,10 @@ class Writer:
         if kind == 5:
             return f"try:\n{body}\nfinally:\n    log.append({name!r})"
         if kind == 6:
-            return f"with {self.pick('torch.no_grad()', f'noted(log, {name!r})')}:\n{body}"
+            manager = self.pick(
+                "torch.no_grad()", f"noted(log, {name!r})", "contextlib.redirect_stdout(None)", "torch.inference_mode()"
+            )
+            return f"with {manager}:\n{body}"
         if depth < 2:
             return self.simple(in_loop)
         head = f"def {name}(x, y, n):\n    global TOTAL\n    nonlocal z, m"

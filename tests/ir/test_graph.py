@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import torchwick
+from torchwick.frontend.breaks.resuming import Invocation
 from torchwick.frontend.capture import capture
-from torchwick.frontend.interpreter import Plan
-from torchwick.frontend.resuming import Call
+from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.ir.checker import check_graph
 from torchwick.ir.printer import format_graph
 from torchwick.passes.lowering import lower
@@ -16,7 +16,7 @@ def shifted(x, y):
 
 
 def captured():
-    return capture(Call((torch.ones(2, 3), torch.ones(3)), {}, shifted), Plan(), may_break=False).graph
+    return capture(Invocation((torch.ones(2, 3), torch.ones(3)), {}, shifted), CapturePlan(), may_break=False).graph
 
 
 def without_comments(graph):

@@ -153,13 +153,13 @@ def test_losses(function, reduction):
     check_gradients(functools.partial(function, reduction=reduction), [IMAGE, IMAGE])
 
 
-VARYING = {name: (function, [IMAGE]) for name, function in (ACTIVATIONS | RESAMPLINGS).items()}
-del VARYING["doubled"], VARYING["stretched and shrunk"]  # PyTorch's own `interpolate` asks for plain sizes
-VARYING |= {name: (function, [IMAGE, IMAGE]) for name, function in LOSSES.items()}
-VARYING |= {name: case for name, case in NORMS.items() if case[1][0] == IMAGE}
+DYNAMIC = {name: (function, [IMAGE]) for name, function in (ACTIVATIONS | RESAMPLINGS).items()}
+del DYNAMIC["doubled"], DYNAMIC["stretched and shrunk"]  # PyTorch's own `interpolate` asks for plain sizes
+DYNAMIC |= {name: (function, [IMAGE, IMAGE]) for name, function in LOSSES.items()}
+DYNAMIC |= {name: case for name, case in NORMS.items() if case[1][0] == IMAGE}
 
 
-@cases("case", VARYING)
+@cases("case", DYNAMIC)
 def test_one_backward_pass_serves_every_batch_size(case):
     function, shapes = case
     compiled = torchwick.compile(function, fullgraph=True)

@@ -9,7 +9,7 @@ import torch
 from oracle import cases
 
 import torchwick
-from torchwick import cache
+from torchwick.host import cache
 from torchwick.report.command import main
 
 SCRIPT = """
@@ -81,6 +81,9 @@ def test_bench_a_folder(command, tmp_path):
     code, text, _ = command("bench", "tiny", "--runs", "1", "--length", "4")
     assert code == 0 and "i64[1,4]" in text and "same" in text
     assert command("bench", "tiny", "--length", "9999")[0] == 2
+    code, text, progress = command("bench", "tiny", "--runs", "1", "--length", "4", "--precisions", "int8", "bfloat16")
+    errors = {line.split()[0]: float(line.split()[-1]) for line in text.strip().splitlines()[-3:]}
+    assert code == 0 and "Quantizing to int8" in progress and 0 == errors["float32"] <= errors["int8"] < 0.05
 
 
 def test_cache(command, tmp_path, monkeypatch):
@@ -101,6 +104,8 @@ BAD = {
     "foreign file": (("show", __file__), "cannot be loaded"),
     "no runs": (("bench", "net.wick", "--runs", "0"), "positive integer"),
     "no such size": (("bench", "net.wick", "--size", "batch=2"), "Those that vary: s0"),
+    "no such precision": (("bench", "net.wick", "--precisions", "int3"), "invalid choice"),
+    "a program's precision": (("bench", "net.wick", "--precisions"), "before it is exported"),
     "wrong option": (("bench", "net.wick", "--batch", "2"), "--size"),
 }
 

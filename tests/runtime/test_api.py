@@ -9,7 +9,7 @@ from oracle import assert_compiled, assert_same
 from torch import nn
 
 import torchwick
-from torchwick.frontend import interpreter
+from torchwick.frontend.vm import interpreter
 
 
 def uses_an_address(x):

@@ -1,18 +1,19 @@
 """The disk cache saves work, and nothing that happens to it changes a result."""
 
 import concurrent.futures
+import contextlib
 import functools
 import os
+import time
 
 import pytest
 import torch
-from oracle import cases, check_native
+from oracle import assert_compiled, assert_same, cases, check_native
 
-from torchwick import cache
-from torchwick.native import building, executable, jit
-from torchwick.native.schedule import pipeline
-
-ENGINES = []  # machine code must outlive whatever refers to it
+import torchwick
+from torchwick.host import cache, importing
+from torchwick.llvm import allocating, building, executable, jit
+from torchwick.schedule import pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -26,15 +27,16 @@ def folder(tmp_path, monkeypatch):
 def compiles_when_new(monkeypatch):
     """Runs some programs as a new process would, and says how many schedules and object files that took."""
     made = []
+    allocating._allocate()  # which is made once in a process
     for module, name in ((pipeline, "schedule"), (jit, "object_code")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
 
     def run(scale=2.0):
         made.clear()
-        ENGINES.append(functools.cache(jit.Jit))
+        engines = functools.cache(jit.Jit)
         for module in (building, executable):
-            monkeypatch.setattr(module, "jit_for", ENGINES[-1])
+            monkeypatch.setattr(module, "jit_for", engines)
         check_native(lambda x, w: (x @ w).relu(), torch.randn(20, 30), torch.randn(30, 40))
         check_native(lambda x, w: (x @ w).relu().sum(0) * scale, torch.randn(20, 30), torch.randn(30, 40))
         return len(made)
@@ -45,6 +47,56 @@ def compiles_when_new(monkeypatch):
 def test_a_warm_cache_skips_the_back_end(compiles_when_new, folder):
     assert (compiles_when_new(), compiles_when_new(), compiles_when_new(scale=3.0)) == (4, 0, 2)
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+
+
+@contextlib.contextmanager
+def set_for_a_while(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+SETTINGS = {
+    "default dtype": (
+        (torch.set_default_dtype, torch.float64, torch.float32),
+        lambda x, step: x.long() + 1_700_000_020 > 1_700_000_010.0 + step,
+    ),
+    "flush to zero": ((torch.set_flush_denormal, True, False), lambda x, step: (x + 1e-40).log() + step),
+    "flush to zero, in Python": (
+        (torch.set_flush_denormal, True, False),
+        lambda x, step: x + (1e-300 / (1e10 + step) > 0),
+    ),
+}
+
+
+@cases("case", SETTINGS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_code_made_under_one_setting_does_not_serve_another(case, order):
+    setting, function = case
+    x, lasting, results = torch.zeros(2), torchwick.compile(function, fullgraph=True), []
+    for context in [contextlib.nullcontext(), set_for_a_while(*setting)][::order]:
+        with context:
+            results.append(function(x, order))
+            for compiled in (lasting, torchwick.compile(function, fullgraph=True)):
+                assert_same(compiled(x, order), results[-1])
+                assert_compiled(compiled, native=True)
+    assert not torch.equal(*results)
+
+
+def test_the_compilers_sources_count_by_their_contents(tmp_path, monkeypatch):
+    def digest(text, time_of_file, is_upgrade=False):
+        monkeypatch.setattr(importing, "_IMPORTED_AT", time.time() - 60 if is_upgrade else time.time() + 60)
+        source.write_text(text)
+        os.utime(source, (time_of_file, time_of_file))
+        return importing.sources_digest.__wrapped__()
+
+    source = tmp_path / "kernels.py"
+    monkeypatch.setattr(importing, "_PACKAGE", tmp_path)
+    assert importing.sources_digest.__wrapped__() is None
+    assert digest("a = 1", 0) == digest("a = 1", 1000) != digest("a = 2", 0)
+    assert digest("a = 3", 0, is_upgrade=True) is None
 
 
 DAMAGE = {

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch import schema
-from torchwick.dispatch.dispatcher import Args, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, require_typed
+from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import calling_location, warn
+from torchwick.host import torch_private
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symbolic import Scope, Symbolic, example_of
 from torchwick.ir.types import TensorType
@@ -20,7 +20,7 @@ from torchwick.ops.table import aten
 
 class Computing:
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not isinstance(op, schema.Region):
+        if not isinstance(op, schema.TypedOp):
             return op(*args, **kwargs)
         with torch.no_grad():  # its results must be objects of their own, even if a branch returns its operand
             return map_leaves(torch.Tensor, aten.alias.default, op.run(*args))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Layer, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.inference import covers, decomposition_of
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES
 
 
@@ -18,7 +19,8 @@ class Decomposing:
     """A decomposition may return NotImplemented, or call the op that it stands for, to keep that op."""
 
     def __init__(self, below: Handler, table: Mapping[Any, Callable[..., Any]], bottom: Layer = Layer.FAKE) -> None:
-        self.below, self._table = below, table
+        self.below = below
+        self._table = table
         self._dispatcher = Dispatcher(Route(self, (bottom,)), takes_every_op=True)
         self._open: set[Any] = set()
 
@@ -52,5 +54,5 @@ class Lowering(Decomposing):
         if precondition and covers(op, args, kwargs):
             with self._dispatcher:
                 if (holds := precondition(*map_leaves(Symbolic, for_torch, args), **kwargs)) is not None:
-                    own.check(holds.all() if holds.ndim else holds)
+                    primitives.check(holds.all() if holds.ndim else holds)
         return self.below.handle(op, args, kwargs)

@@ -6,25 +6,22 @@ import contextlib
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch import devices
 from torchwick.dispatch.fake_tensor import FakeTensor, as_fake
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.schema import behaviour
+from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch, type_of
-from torchwick.ops.own import Interceptor
+from torchwick.ir.types import CPU
+from torchwick.ops.primitives import Interceptor, needs_autograd
 from torchwick.ops.table import aten
-
-if TYPE_CHECKING:
-    from torchwick.dispatch.tracing import Tracing
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _CONVERTED = (torch.Tensor, torch.device, *TORCH_NUMBERS)
 # C++ that cannot handle symbolic sizes asks for plain ones.
@@ -37,14 +34,17 @@ _COMPARISONS: dict[Any, Any] = {
 _KEEPING_ZERO = {aten.mul.Tensor: 2, aten.dot.default: 2, aten.div.Tensor: 1, aten._to_copy.default: 1}  # by operands
 # What is left of these composites is what a graph should show: a conversion or nothing, and a read of a value.
 _ALWAYS_OPENED = (aten.to, aten.type_as, aten.item, aten.is_nonzero)
-# These read values only to validate them, or to make sizes that do not show in their result.
-_KEPT_WHOLE = (aten.cov, aten.corrcoef, aten.combinations, aten.ctc_loss)
+# These read values only to validate them, which they may skip on fakes, or to make sizes that their result lacks.
+_KEPT_WHOLE = (aten.cov, aten.corrcoef, aten.combinations, aten.ctc_loss, aten.one_hot)
 PRIVATE_READERS: tuple[Any, ...] = (
     torch.cov,
     torch.corrcoef,
     torch.combinations,
     torch.ctc_loss,
     torch.nn.functional.ctc_loss,
+    torch.nn.functional.one_hot,
+    aten.one_hot,
+    aten.one_hot.default,
 )
 PRIVATE_READERS += (torch.Tensor.cov, torch.Tensor.corrcoef)
 
@@ -57,12 +57,6 @@ class Layer(enum.Enum):
     TRACE = enum.auto()
     FAKE = enum.auto()
     BACKEND = enum.auto()
-
-
-class Handler(Protocol):
-    """One layer's code: does one job to a call, and passes it to the handler below."""
-
-    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -87,7 +81,9 @@ class Dispatcher(Interceptor):
     """
 
     def __init__(self, route: Route, *, public: bool = False, takes_every_op: bool = False) -> None:
-        self.route, self.public, self.takes_every_op = route, public, takes_every_op
+        self.route = route
+        self.public = public
+        self.takes_every_op = takes_every_op
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -95,9 +91,12 @@ class Dispatcher(Interceptor):
             return [int(number) for number in getattr(args[0].tensor_type, _STATIC_QUERIES[op])]
         if op in _COMPARISONS and self.route.is_fake:
             return _COMPARISONS[op](*map(type_of, args))
-        if behaviour(op).is_composite and not self._keeps(op):
+        if behaviour(op).is_composite and not self._keeps(op, args):
             with self:
                 return torch_private.call_composite(op, args, kwargs)
+        if op is aten.one_hot.default and len(args) == 1 and args[0].numel() and self.route.is_fake:
+            with self:  # the labels then decide one size of the result, and not all of them
+                args = args[0], args[0].max().item() + 1
         if op.namespace == "profiler" and self.public:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # a literal, which each run must get its own copy of
@@ -115,8 +114,10 @@ class Dispatcher(Interceptor):
         with torch_private.modes_set_aside(), torch_private.functions_disabled():
             return self._send(op, args, kwargs)
 
-    def _keeps(self, op: Any) -> bool:
+    def _keeps(self, op: Any, args: Args) -> bool:
         packet = op.overloadpacket
+        if packet is aten.one_hot and type_of(args[0]).device != CPU:  # the op table covers no other device
+            return self.route.keeps_composites
         return packet in _KEPT_WHOLE or (self.route.keeps_composites and packet not in _ALWAYS_OPENED)
 
     def _send(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -134,7 +135,8 @@ class Dispatcher(Interceptor):
 
     @contextlib.contextmanager
     def rerouted(self, route: Route) -> Iterator[None]:
-        outer, self.route = self.route, route
+        outer = self.route
+        self.route = route
         try:
             yield
         finally:
@@ -146,6 +148,16 @@ def _gives_absent_gradient(op: Any, args: Args) -> bool:
     if op in _KEEPING_ZERO:
         return any(isinstance(x, FakeTensor) and x.memory.is_absent_gradient for x in args[: _KEEPING_ZERO[op]])
     return op is aten._efficientzerotensor.default
+
+
+def callable_for_replay(op: Any) -> Any:
+    """Autograd would open a composite that must stay whole, if the replay is being captured."""
+
+    def call_whole(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if needs_autograd((args, kwargs)) else torch_private.below_autograd():
+            return op(*args, **kwargs)
+
+    return call_whole if getattr(op, "overloadpacket", None) in _KEPT_WHOLE else torch_private.fast_callable(op)
 
 
 def innermost() -> Dispatcher | None:

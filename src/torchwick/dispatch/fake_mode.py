@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torchwick import torch_private
 from torchwick.dispatch.dispatcher import Dispatcher, Route
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory, require_strided
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.watching import watched
 from torchwick.errors import Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.types import TensorType
 
 
@@ -70,22 +70,26 @@ class FakeMode:
         return fake.requires_grad_() if tensor.requires_grad and not fake.requires_grad else fake  # type: ignore[return-value]
 
 
+FakeTensor.default_mode = FakeMode
+
+
 def fake_like(tensor: torch.Tensor, type: TensorType, memory: Memory) -> FakeTensor:
     """A fake that autograd treats as it does `tensor`."""
-    if tensor.is_leaf:
-        fake = FakeTensor.of_type(type, memory, tensor.requires_grad)
-    else:
-        with torch.enable_grad(), torch_private.modes_set_aside():
-            anchor = torch.ones(0, requires_grad=True)
-            fake = _Computed.apply(FakeTensor.of_type(type, memory), anchor)  # type: ignore[no-untyped-call]
+    fake = FakeTensor.of_type(type, memory, tensor.is_leaf and tensor.requires_grad)
+    if not tensor.is_leaf:
+        mark_as_computed(fake)
     if isinstance(tensor, torch.nn.Parameter):
         torch_private.mark_as_parameter(fake)
     return fake
 
 
-class _Computed(torch.autograd.Function):
-    """Gives a fake a history, which leads nowhere."""
+def mark_as_computed(fake: FakeTensor) -> None:
+    """Lets a fake take gradients and still be written to, unlike a leaf. Its autograd graph leads nowhere."""
+    with torch.enable_grad(), torch_private.modes_set_aside(), torch_private.functions_disabled():
+        _Computed.apply(fake, torch.ones(0, requires_grad=True))  # type: ignore[no-untyped-call]
 
+
+class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fake: FakeTensor, anchor: torch.Tensor) -> FakeTensor:
         ctx.mark_dirty(fake)

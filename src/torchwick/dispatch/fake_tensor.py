@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from torchwick import torch_private
 from torchwick.dispatch import devices
 from torchwick.errors import Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.graph import leaves
 from torchwick.ir.symint import for_torch
 from torchwick.ir.types import CPU, TensorType
@@ -34,6 +36,8 @@ class FakeTensor(torch.Tensor):
     may_be_another: bool = False  # a branch or a loop passed it on, so which object it is depends on the run
     is_traced: bool = False  # a node of some graph made it
 
+    default_mode: ClassVar[Callable[[], Any]]  # `FakeMode`, which is built on this class and so puts itself here
+
     __torch_function__ = torch_private.disabled_torch_function
 
     @staticmethod
@@ -41,7 +45,8 @@ class FakeTensor(torch.Tensor):
         if torch.is_inference_mode_enabled():  # an inference tensor could not become a view of an ordinary one
             with torch.inference_mode(False):
                 return FakeTensor.of_type(type, memory, requires_grad)
-        seen, device = type, type.device if type.device == CPU else devices.for_cpp(type.device)
+        seen = type
+        device = type.device if type.device == CPU else devices.for_cpp(type.device)
         symbolic = type.is_symbolic
         if symbolic:
             seen = type.map_sizes(for_torch)
@@ -58,7 +63,8 @@ class FakeTensor(torch.Tensor):
         if type.conj or type.neg:
             torch_private.set_conj(fake, type.conj)
             torch_private.set_neg(fake, type.neg)
-        fake.tensor_type, fake.memory = type, memory or Memory()
+        fake.tensor_type = type
+        fake.memory = memory or Memory()
         return fake
 
     @staticmethod
@@ -73,20 +79,33 @@ class FakeTensor(torch.Tensor):
         self.become(FakeTensor.of_type(type, self.memory))
 
     def become(self, other: FakeTensor) -> None:
-        """Takes on the type and memory of `other`, and keeps its own history."""
+        """Takes on the type and memory of `other`, and keeps its own place in the autograd graph."""
         with torch_private.dispatch_disabled(), torch_private.functions_disabled():
             self.data = other
-        self.tensor_type, self.memory, self.__class__ = other.tensor_type, other.memory, type(other)
+        self.tensor_type = other.tensor_type
+        self.memory = other.memory
+        self.__class__ = type(other)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only outside every mode."""
-        from torchwick.dispatch.fake_mode import FakeMode
-
-        with FakeMode():
+        with cls.default_mode():
             return op(*args, **(kwargs or {}))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> FakeTensor:
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch's own would give the new fake another class."""
+        if cls is torch.Tensor:
+            return torch.ops.aten.alias.default(self)
+        if has_torch_function_unary(self):
+            return handle_torch_function(FakeTensor.as_subclass, (self,), self, cls)
+        return super().as_subclass(cls)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if has_torch_function_unary(self):  # a mode may be recording
+            return handle_torch_function(FakeTensor.__deepcopy__, (self,), self, memo)
         copy = FakeTensor.of_type(self.tensor_type, requires_grad=self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             torch_private.mark_as_parameter(copy)
@@ -94,11 +113,15 @@ class FakeTensor(torch.Tensor):
         return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if has_torch_function_unary(self):
+            return str(handle_torch_function(FakeTensor.__repr__, (self,), self))
         return f"FakeTensor({self.tensor_type})"
 
 
 class DisguisedTensor(FakeTensor):
     """A fake whose device or layout PyTorch's C++ must not see."""
+
+    default_mode: ClassVar[Callable[[], Any]]  # `FakeMode`, which is built on this class and so puts itself here
 
     __torch_function__ = torch_private.disabled_torch_function
 
@@ -117,6 +140,12 @@ def is_tensor_subclass(kind: type) -> bool:
     if not issubclass(kind, torch.Tensor) or issubclass(kind, FakeTensor):
         return False
     return kind is not torch.Tensor and kind is not torch.nn.Parameter
+
+
+def is_wrapper_subclass(kind: Any) -> bool:
+    """Whether it only wraps other tensors, by PyTorch's convention for those that can be traced."""
+    has_dispatch = is_tensor_subclass(kind) and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_dispatch and hasattr(kind, "__tensor_flatten__")
 
 
 def as_fake(tensor: torch.Tensor) -> FakeTensor:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch import inference, schema
-from torchwick.dispatch.dispatcher import Args, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory
+from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.symbolic import Scope, Symbolic, example_of, is_same, specialised
 from torchwick.ir.types import CPU, TensorType, dense_strides
@@ -29,19 +29,25 @@ class Faking:
     shares_storage: bool = False  # so that PyTorch itself sees which fakes alias
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        about, fakes = schema.behaviour(op), list(leaves(FakeTensor, (args, kwargs)))
+        about = schema.behaviour(op)
+        fakes = list(leaves(FakeTensor, (args, kwargs)))
         is_literal = self.folds_literals and _is_literal(op, fakes)
         if is_literal and about.reads_values and (result := _fold(op, args, kwargs)) is not None:
             return map_leaves(torch.Tensor, _literal, result)
         if about.changes_metadata and (op.overloadpacket is aten.set_ or args[0].constant is not None):
             raise Unsupported(f"`{op}` changes the size or layout of a tensor in place", "Use the out-of-place form.")
-        types = self._types(inference.call_of(op, args, kwargs))
+        call = inference.call_of(op, args, kwargs)
+        try:
+            types = self._types(call)
+        except RuntimeError as error:
+            error.refuses_number = inference.is_covered_but_for_a_number(call)  # type: ignore[attr-defined]
+            raise
         if about.changes_metadata:
             args[0].retype(types)
         memory = args[0].memory if about.is_view else None
         result = map_leaves(TensorType, lambda type: FakeTensor.of_type(type, memory), types)
         result = schema.with_written_results(op, args, kwargs, result)
-        for fake in leaves(FakeTensor, result) if isinstance(op, schema.Region) else ():
+        for fake in leaves(FakeTensor, result) if isinstance(op, schema.TypedOp) else ():
             fake.may_be_another = True
         for view in leaves(FakeTensor, result) if about.is_view and self.shares_storage else ():
             torch_private.share_storage(view, args[0])
@@ -127,5 +133,6 @@ def _attach_payloads(op: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
         return False
     payloads = list(leaves(torch.Tensor, _fold(op, args, kwargs)))
     for fake, payload in zip(fakes, payloads):
-        fake.payload, fake.memory.is_literal = payload, True
+        fake.payload = payload
+        fake.memory.is_literal = True
     return bool(payloads)

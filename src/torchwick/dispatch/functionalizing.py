@@ -14,8 +14,9 @@ from typing import Any
 import numpy
 
 from torchwick.dispatch import schema
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.inference import covers, decomposition_of
 from torchwick.errors import Unsupported
 from torchwick.ir.graph import leaves, map_leaves
@@ -23,7 +24,7 @@ from torchwick.ir.sizes import known_at_most, known_equal
 from torchwick.ir.symbolic import Symbolic, specialised
 from torchwick.ir.symint import for_torch
 from torchwick.ir.types import Shape, Size, TensorType
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.movement import copied_as
 from torchwick.ops.table import PRIMITIVES, Kind, aten, none_negative
 
@@ -57,7 +58,8 @@ class Functionalizing:
             if op is None or not schema.behaviour(op).is_view or args[0].memory.belongs_to_caller:
                 raise Unsupported("a change of metadata has no functional form")
         if op is aten.as_strided.default and (window := self._as_window(*args)):
-            op, args = own.window, window
+            op = primitives.window
+            args = window
         targets = schema.written_arguments(op, args, kwargs)
         if targets and (decomposition := decomposition_of(op)) and covers(op, args, kwargs):
             args, kwargs = map_leaves(Symbolic, for_torch, (args, kwargs))
@@ -72,7 +74,7 @@ class Functionalizing:
         if schema.behaviour(op).is_view:
             parent = self._alias(args[0])
             parent.cell.reinterpreted |= not covers(op, *present)
-            hidden = parent.through_data or op is own.data
+            hidden = parent.through_data or op is primitives.data
             for view in leaves(FakeTensor, result):
                 self._aliases[id(view)] = _Alias(view, parent.cell, view, parent.cell.contents, hidden)
         return result
@@ -98,7 +100,9 @@ class Functionalizing:
         """Ends the graph with the only writes that it keeps: one `copy_` into each input that changed."""
         for original, contents in list(self.changed()):
             target = (
-                original if self._alias(original).cell.counts_writes else self.below.handle(own.data, (original,), {})
+                original
+                if self._alias(original).cell.counts_writes
+                else self.below.handle(primitives.data, (original,), {})
             )
             self.below.handle(aten.copy_.default, (target, contents), {})
 
@@ -130,17 +134,18 @@ class Functionalizing:
         if alias.taken_from is not alias.cell.contents:
             if alias.cell.reinterpreted:
                 raise Unsupported("memory is written while it is also seen as another dtype or layout")
-            alias.value, alias.taken_from = self._window(alias.cell.contents, tensor.tensor_type), alias.cell.contents
+            alias.value = self._window(alias.cell.contents, tensor.tensor_type)
+            alias.taken_from = alias.cell.contents
         return alias.value
 
     def _window(self, whole: FakeTensor, type: TensorType) -> FakeTensor:
         if known_equal(whole.tensor_type, type):
             return whole
-        window: FakeTensor = self.below.handle(own.window, (whole, type.shape, type.strides, type.offset), {})
+        window: FakeTensor = self.below.handle(primitives.window, (whole, type.shape, type.strides, type.offset), {})
         return window
 
     def _handle_write(self, op: Any, args: Args, kwargs: Kwargs, present: Any, targets: list[FakeTensor]) -> Any:
-        if isinstance(op, schema.Region):
+        if isinstance(op, schema.TypedOp):
             raise Unsupported("a branch or the body of a loop writes to a tensor from outside it")
         twin = schema.functional_twin(op) or schema.without_out(op)
         self._require_no_hazard(twin, targets, list(leaves(FakeTensor, (args, kwargs))))
@@ -149,6 +154,8 @@ class Functionalizing:
             source = present[0][1] if twin is aten.copy.default else self.below.handle(twin, *present)
             self._write(targets[0], source, is_fresh=twin is not aten.copy.default)
             return targets[0]
+        if any(target.tensor_type.may_overlap for target in targets):
+            raise Unsupported("a write goes to a tensor whose elements share memory")
         result, copies = self.below.handle(schema.on_copies(op), *present)
         for target, copy in zip(targets, copies):
             self._write(target, copy, is_fresh=True)
@@ -166,7 +173,9 @@ class Functionalizing:
 
     def _write(self, target: FakeTensor, source: FakeTensor, is_fresh: bool) -> None:
         alias = self._alias(target)
-        cell, type, whole = alias.cell, target.tensor_type, alias.cell.original.tensor_type
+        cell = alias.cell
+        type = target.tensor_type
+        whole = alias.cell.original.tensor_type
         if whole.may_overlap or type.may_overlap or whole.offset or whole.conj or whole.neg:
             raise Unsupported("a write goes to a tensor whose elements share memory")
         if cell.reinterpreted:
@@ -181,7 +190,9 @@ class Functionalizing:
             cell.contents = self._window(source, whole)
         else:
             source = self.below.handle(aten.expand.default, (source, type.shape), {})
-            cell.contents = self.below.handle(own.overwrite, (cell.contents, source, type.strides, type.offset), {})
+            cell.contents = self.below.handle(
+                primitives.overwrite, (cell.contents, source, type.strides, type.offset), {}
+            )
 
 
 def _intersect(first: TensorType, second: TensorType) -> bool:

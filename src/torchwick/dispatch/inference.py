@@ -8,17 +8,19 @@ from typing import Any
 import torch
 
 from torchwick.dispatch import devices
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Kwargs, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.dispatch.schema import Region, behaviour, functional_twin, without_out
-from torchwick.dispatch.stand_ins import types_from_eager, types_without_memory
+from torchwick.dispatch.handler import Args, Kwargs
+from torchwick.dispatch.schema import TypedOp, behaviour, functional_twin, is_custom, without_out
+from torchwick.dispatch.stand_ins import types_from_eager, types_of_custom_op, types_without_memory
 from torchwick.errors import NeedsData
+from torchwick.host import torch_private
 from torchwick.ir.graph import Node, Value, freeze, leaves, map_leaves
 from torchwick.ir.scalar import DTYPES
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import CPU, TensorType
-from torchwick.ops import own, strides
+from torchwick.ops import primitives, strides
 from torchwick.ops.foreach import per_tensor
 from torchwick.ops.table import DECOMPOSITIONS, PRIMITIVES, Call, Declined, Kind, aten, none_negative, require
 
@@ -44,9 +46,25 @@ def is_covered(node: Node) -> bool:
     return _covered_types(call) is not _DECLINED
 
 
+def is_covered_but_for_a_number(call: Call) -> bool:
+    """Whether the op table would cover the call if its plain numbers had other values, as when one overflows."""
+    op, args, kwargs = call
+    if isinstance(op, primitives.PrimitiveOp) or any(True for _ in leaves(Symbolic, (args, kwargs))):
+        return False
+    parameters = torch_private.schema(op).arguments
+    numbers = {parameter.name for parameter in parameters if "number" in str(parameter.type)}
+
+    def harmless(name: str, value: Any) -> Any:
+        return type(value)(1) if name in numbers and type(value) in (int, float) else value
+
+    args = tuple(harmless(parameter.name, value) for parameter, value in zip(parameters, args))
+    kwargs = {name: harmless(name, value) for name, value in kwargs.items()}
+    return _covered_types(Call(op, args, kwargs)) is not _DECLINED
+
+
 def infer(call: Call, without_rule: Callable[[Call], Any]) -> Any:
-    if isinstance(call.op, Region):
-        return call.op.types(call.args)
+    if isinstance(call.op, TypedOp):
+        return call.op.type_rule(call.args)
     types = _covered_types(call)
     if types is not _DECLINED:
         return types
@@ -85,7 +103,11 @@ def _memoised(compute: Callable[..., Any], call: Call, *options: Any) -> Any:
 
 def _covered_types(call: Call) -> Any:
     op = call.op
-    is_known = op in PRIMITIVES or decomposition_of(op) or (not isinstance(op, own.OwnOp) and behaviour(op).writes)
+    is_known = (
+        op in PRIMITIVES
+        or decomposition_of(op)
+        or (not isinstance(op, primitives.PrimitiveOp) and behaviour(op).writes)
+    )
     return _memoised(_try_table, call) if is_known else _DECLINED
 
 
@@ -111,7 +133,8 @@ def _types_from_table(call: Call) -> Any:
         types = _types_from_decomposition(decomposition, call)
     elif twin := without_out(op):
         require(twin in PRIMITIVES and PRIMITIVES[twin].kind is Kind.POINTWISE)
-        types, out = _types_from_table(Call(twin, args, {k: v for k, v in kwargs.items() if k != "out"})), kwargs["out"]
+        types = _types_from_table(Call(twin, args, {k: v for k, v in kwargs.items() if k != "out"}))
+        out = kwargs["out"]
         require((types.shape, types.dtype) == (out.shape, out.dtype) and not out.may_overlap)
         types = out
     else:
@@ -149,9 +172,9 @@ def _types_from_decomposition(decomposition: Callable[..., Any], call: Call) -> 
 def types_without_rule(call: Call, frugal: bool) -> Any:
     """For static sizes. `frugal` forbids large stand-ins, which costs exactness about the strides of large results."""
     op, args, _ = call
-    if op is own.random_state:
-        return TensorType.of(own.random_state.run())
-    if op is own.expect or op is own.set_random_state:
+    if op is primitives.random_state:
+        return TensorType.of(primitives.random_state.run())
+    if op is primitives.expect or op is primitives.set_random_state:
         return None
     masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, args[1:]))
     if behaviour(op).reads_values and (op is not aten.index.Tensor or masks):
@@ -160,8 +183,10 @@ def types_without_rule(call: Call, frugal: bool) -> Any:
 
 
 def _types_from_kernels(call: Call, frugal: bool) -> Any:
+    if is_custom(call.op):
+        return types_of_custom_op(call)
     known = any(key in table for key in (call.op, functional_twin(call.op)) for table in (PRIMITIVES, DECOMPOSITIONS))
-    if frugal or getattr(call.op, "namespace", "aten") != "aten":
+    if frugal:
         return types_without_memory(call, trust_errors=known)
     return types_from_eager(call, trust_errors=known)
 
@@ -191,7 +216,7 @@ def types_elsewhere(call: Call, on_cpu: Callable[[Call], Any]) -> Any:
 def moved_type(call: Call) -> TensorType | None:
     """The type of a conversion between any dtypes and devices, which needs no stand-in."""
     op, args, kwargs = call
-    if op not in (aten._to_copy.default, own.move, own.convert):
+    if op not in (aten._to_copy.default, primitives.move, primitives.convert):
         return None
     device, dtype = next(leaves(torch.device, call[1:]), args[0].device), next(leaves(torch.dtype, call[1:]), None)
     if (args[0].device.type == "meta" and device.type != "meta") or kwargs.get("pin_memory"):

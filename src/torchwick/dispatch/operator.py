@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch import dispatcher
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Kwargs, Layer, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.fake_tensor import FakeTensor, as_fake
 from torchwick.dispatch.faking import Faking
+from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import Error, calling_location, describe
+from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
-from torchwick.ops.own import OwnOp, needs_autograd
+from torchwick.ops.primitives import PrimitiveOp, needs_autograd
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 Key = Layer | type
@@ -43,7 +44,7 @@ class Operator:
     def __init__(self, name: str) -> None:
         self.name = self.__name__ = name
         self._implementations: dict[Key, Any] = {}
-        self._node = OwnOp(self, name)
+        self._node = PrimitiveOp(self, name)
 
     def __repr__(self) -> str:
         return f"Operator({self.name!r})"

@@ -8,24 +8,26 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch.aliasing import possible_inputs, written_values
+from torchwick.dispatch.checks import Check
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.replay_writer import ReplayWriter
 from torchwick.dispatch.schema import behaviour
+from torchwick.host import torch_private
 from torchwick.ir.graph import Graph, Node
-from torchwick.ops import own
+from torchwick.ops import primitives
 
 Runner = Callable[..., tuple[Any, ...]]
 Undo = list[Callable[[], Any]]
 
 
-def replay_captured(graph: Graph) -> Runner:
+def replay_captured(graph: Graph, is_rerun: bool = False) -> Runner:
     """Repeats exactly the ops that eager would run, each in its grad mode, so autograd sees what it would have.
 
-    What the graph overwrites in its inputs is saved first, and put back if a later op fails.
+    What the graph overwrites in its inputs is saved first, and put back if a later op fails. If the call then
+    `is_rerun` in eager, the failure is a `CheckFailed`.
     """
-    writer = ReplayWriter(graph)
+    writer = ReplayWriter(graph, is_rerun=is_rerun)
     return _with_undo(graph, writer, lambda node: writer.write(node, exact=not is_covered(node)), len(graph.nodes))
 
 
@@ -33,16 +35,17 @@ def replay_traced(graph: Graph) -> Runner:
     """For a graph that no guard function has vetted. It takes its constants first, and checks every size."""
     writer = ReplayWriter(graph, takes_constants=True)
     writer.check_inputs()
-    can_fail = [
-        n
-        for n, node in enumerate(graph.nodes)
-        if node.op in (own.expect, own.assume) or behaviour(node.op).reads_values
-    ]
+    can_fail = [position for position, node in enumerate(graph.nodes) if _may_refuse(node)]
     return _with_undo(graph, writer, functools.partial(writer.write, sized=True), max(can_fail, default=0))
 
 
-def replay_subgraph(graph: Graph) -> Runner:
-    writer = ReplayWriter(graph)
+def _may_refuse(node: Node) -> bool:
+    is_check = node.op in (primitives.expect, primitives.assume) or isinstance(node.op, Check)
+    return is_check or behaviour(node.op).reads_values
+
+
+def replay_subgraph(graph: Graph, is_rerun: bool = False) -> Runner:
+    writer = ReplayWriter(graph, is_rerun=is_rerun)
     return _with_undo(graph, writer, functools.partial(writer.write, sized=True), 0)
 
 
@@ -51,9 +54,10 @@ def replay_compiled(graph: Graph) -> Runner:
     if len(graph.nodes) == 1 and getattr((only := graph.nodes[0]).op, "is_native", False):  # noqa: SIM102
         if _are_same(only.args, [*graph.inputs, *graph.outer_symbols]) and _are_same(only.result, graph.outputs):
             return only.op.run  # type: ignore[no-any-return]
-    writer = ReplayWriter(graph)
+    writer = ReplayWriter(graph, is_rerun=True)
     for node in graph.nodes:
-        writer.write(node, exact=not getattr(node.op, "is_native", False) and not is_covered(node))
+        exact = not getattr(node.op, "is_native", False) and not is_covered(node)
+        writer.write(node, exact=exact, is_trusted=getattr(node.op, "namespace", "aten") == "aten")
     return writer.finish()
 
 
@@ -62,7 +66,8 @@ def _are_same(parts: Any, others: list[Any]) -> bool:
 
 
 def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None], last_failure: int) -> Runner:
-    reach, grad_enabled = possible_inputs(graph), None
+    reach = possible_inputs(graph)
+    grad_enabled = None
     for position, node in enumerate(graph.nodes):
         if node.grad_enabled != grad_enabled:
             grad_enabled = node.grad_enabled
@@ -90,7 +95,7 @@ def _with_undo(graph: Graph, writer: ReplayWriter, write: Callable[[Node], None]
 
 
 def save_for_undo(undo: Undo, target: torch.Tensor, metadata: bool) -> None:
-    if any(isinstance(mode, own.Interceptor) for mode in torch_private.dispatch_modes()):
+    if any(isinstance(mode, primitives.Interceptor) for mode in torch_private.dispatch_modes()):
         return  # the graph is being captured again
     if metadata:
         undo.append(functools.partial(setattr, target, "data", target.data))

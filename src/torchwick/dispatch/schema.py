@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torchwick import torch_private
-from torchwick.ir.graph import Graph
-from torchwick.ops.own import OwnOp, exact_copy
+from torchwick.host import torch_private
+from torchwick.ir.types import TensorType
+from torchwick.ops.primitives import PrimitiveOp, exact_copy
 from torchwick.ops.table import PRIMITIVES, Kind, aten
 
 Slot = tuple[int, str]  # an argument's position and name
@@ -37,12 +37,22 @@ class Behaviour:
     may_return: tuple[int, ...] = ()  # the arguments whose memory its results share on some runs
 
 
-class Region(OwnOp):
-    """An op made for one node, which knows its own behaviour and types. Its arguments are tensors and numbers."""
+class TypedOp(PrimitiveOp):
+    """An op outside the op table, which brings its own type rule and behaviour. It takes tensors and numbers."""
 
-    subgraphs: dict[str, Graph]
-    behaviour: Behaviour
-    types: Callable[[tuple[Any, ...]], Any]  # from the types of its arguments
+    def __init__(
+        self, run: Callable[..., Any], name: str, type_rule: Callable[[tuple[Any, ...]], Any], about: Behaviour
+    ) -> None:
+        super().__init__(run, name)
+        self.type_rule = type_rule  # from the arguments, with types in place of tensors
+        self.behaviour = about
+
+
+class Arrival(TypedOp):
+    """Starts a backward pass in a joint graph. Its results are the gradients that autograd brings."""
+
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        super().__init__(NotImplementedError, "torchwick.arrival", lambda args: tuple(types), Behaviour())
 
 
 # By id, since an ATen op hashes in Python. Each entry holds its op, so that the id stays its own.
@@ -52,7 +62,7 @@ _behaviours: dict[int, tuple[Any, Behaviour]] = {}
 def behaviour(op: Any) -> Behaviour:
     if known := _behaviours.get(id(op)):
         return known[1]
-    if isinstance(op, Region):
+    if isinstance(op, TypedOp):
         return op.behaviour
     return _behaviours.setdefault(id(op), (op, _fixed_behaviour(op)))[1]
 
@@ -60,7 +70,7 @@ def behaviour(op: Any) -> Behaviour:
 def _fixed_behaviour(op: Any) -> Behaviour:
     if isinstance(op, OnCopies):
         return Behaviour(is_random=behaviour(op.op).is_random)
-    if isinstance(op, OwnOp):
+    if isinstance(op, PrimitiveOp):
         return Behaviour(is_view=op in PRIMITIVES and PRIMITIVES[op].kind is Kind.VIEW)
     schema = torch_private.schema(op)
     written = [
@@ -80,6 +90,11 @@ def _fixed_behaviour(op: Any) -> Behaviour:
         is_composite=torch_private.is_composite(op),
         is_batch_norm=op.name() in _BATCH_NORMS,
     )
+
+
+def is_custom(op: Any) -> bool:
+    """Whether the op comes from outside ATen, so that running it may do anything."""
+    return getattr(op.op if isinstance(op, OnCopies) else op, "namespace", "aten") != "aten"
 
 
 def argument(slot: Slot, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -112,7 +127,7 @@ def with_written_results(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 def functional_twin(op: Any) -> Any:
     """For `add_`, the overload of `add` with the same arguments; None when there is none."""
-    return None if isinstance(op, OwnOp) else _find_twin(op)
+    return None if isinstance(op, PrimitiveOp) else _find_twin(op)
 
 
 @functools.cache
@@ -120,7 +135,7 @@ def _find_twin(op: Any) -> Any:
     if op.namespace != "aten" or behaviour(op).writes != ((0, "self"),):
         return None
 
-    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
     return next((twin for twin in overloads if _signature(twin) == _signature(op) and not behaviour(twin).writes), None)
 
@@ -128,7 +143,7 @@ def _find_twin(op: Any) -> Any:
 @functools.cache
 def without_out(op: Any) -> Any:
     """For `maximum.out`, the overload that returns its result instead; None when there is none."""
-    if isinstance(op, OwnOp) or op.namespace != "aten" or [name for _, name in behaviour(op).writes] != ["out"]:
+    if isinstance(op, PrimitiveOp) or op.namespace != "aten" or [name for _, name in behaviour(op).writes] != ["out"]:
         return None
     wanted = [part for part in _signature(op) if part[0] != "out"]
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
@@ -139,7 +154,7 @@ def _signature(op: Any) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in torch_private.schema(op).arguments]
 
 
-class OnCopies(OwnOp):
+class OnCopies(PrimitiveOp):
     """The functional form of any op that writes: it writes to copies, and returns its result along with them."""
 
     def __init__(self, op: Any) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import require_typed
 from torchwick.dispatch.randomness import RandomState
-from torchwick.dispatch.schema import behaviour, written_arguments
+from torchwick.dispatch.schema import OnCopies, argument, behaviour, is_custom, with_written_results, written_arguments
 from torchwick.errors import Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import CPU, TensorType
 from torchwick.ops.table import PRIMITIVES, Call, Kind
@@ -40,12 +41,10 @@ def types_from_eager(call: Call, *, trust_errors: bool) -> Any:
 
 
 def types_without_memory(call: Call, *, trust_errors: bool) -> Any:
-    """Asks the meta kernel first, and lets the real one have the last word only where everything is small.
-
-    An op from outside ATen may do anything, so its real kernel is never tried.
-    """
-    op, given = call.op, list(leaves(TensorType, call[1:]))
-    may_run = getattr(op, "namespace", "aten") == "aten" and _are_small(given)
+    """Asks the meta kernel first, and lets the real one have the last word only where everything is small."""
+    op = call.op
+    given = list(leaves(TensorType, call[1:]))
+    may_run = _are_small(given)
     if behaviour(op).is_random and behaviour(op).writes and len(given) == 1:  # initialisers, which need no meta kernel
         _run(Call(op, (TensorType.dense(given[0].dtype, ()), *call.args[1:]), call.kwargs), integer_fill=0)
         return given[0]
@@ -54,15 +53,45 @@ def types_without_memory(call: Call, *, trust_errors: bool) -> Any:
     except Exception as error:
         if may_run:
             return types_from_eager(call, trust_errors=trust_errors)
-        if isinstance(error, NotImplementedError) or "fake impl" in str(error):
-            remedy = "Give it a meta kernel, for example with torch.library.register_fake."
-            raise Unsupported(f"the types of the results of `{op}` are unknown", remedy) from error
+        if isinstance(error, NotImplementedError):
+            raise _unknown_types(op) from error
         raise
     if may_run and _are_small(leaves(TensorType, types)):
         return types_from_eager(call, trust_errors=trust_errors)
     if op in PRIMITIVES and PRIMITIVES[op].kind is Kind.MATMUL and len({type.dtype for type in given}) > 1:
         _run(_shrunk(call), integer_fill=0)  # meta kernels accept mixtures of dtypes that real ones reject
     return types
+
+
+def types_of_custom_op(call: Call) -> Any:
+    """Only from a kernel that was registered for this purpose. The op's real one is never tried."""
+    op, args, kwargs = call
+    if isinstance(op, OnCopies):
+        result = with_written_results(op.op, (), {}, types_of_custom_op(Call(op.op, args, kwargs)))
+        return result, [target._replace(offset=0) for target in _written_types(op.op, args, kwargs)]
+    if not torch_private.has_meta_kernel(op):
+        raise _unknown_types(op)
+    try:
+        return _run_on_meta(call)
+    except Exception as error:
+        if isinstance(error, NotImplementedError) or _lacks_fake_kernel(error):
+            raise _unknown_types(op) from error
+        raise
+
+
+def _lacks_fake_kernel(error: Exception) -> bool:
+    """`custom_op` always registers a meta kernel, which itself raises if it has been given no function to call."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return innermost.f_globals is torch.library.custom_op.__globals__
+
+
+def _written_types(op: Any, args: Any, kwargs: Any) -> list[TensorType]:
+    return list(leaves(TensorType, [argument(slot, args, kwargs) for slot in behaviour(op).writes]))
+
+
+def _unknown_types(op: Any) -> Unsupported:
+    remedy = "Give it a meta kernel, for example with torch.library.register_fake."
+    return Unsupported(f"the types of the results of `{op}` are unknown", remedy)
 
 
 def _are_small(types: Iterable[TensorType]) -> bool:
@@ -98,13 +127,15 @@ def _run(call: Call, integer_fill: int) -> Any:
 
 
 def _run_unobserved(call: Call, integer_fill: int) -> Any:
-    op, about = call.op, behaviour(call.op)
+    op = call.op
+    about = behaviour(call.op)
     args, kwargs = map_leaves(TensorType, functools.partial(_stand_in, integer_fill=integer_fill), call[1:])
     given = list(leaves(torch.Tensor, (args, kwargs)))
     types = [_type(tensor) for tensor in given]
     random_state = RandomState.used_by(call[1:]) if about.is_random else None
     try:
-        result = op(*args, **kwargs)
+        # Without a tensor to dispatch on, a plain call would reach the real kernel.
+        result = torch_private.call_meta_kernel(op, args, kwargs) if is_custom(op) else op(*args, **kwargs)
     finally:
         if random_state:
             random_state.restore()

@@ -1,35 +1,37 @@
-"""Captures the functions that an operator is given as subgraphs, and lifts what they close over to operands."""
+"""Captures the functions that an operator is given as regions, and lifts what they close over to operands."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchwick.dispatch import aliasing, schema
 from torchwick.dispatch.decomposing import Decomposing
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Layer, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
+from torchwick.dispatch.fake_mode import mark_as_computed
 from torchwick.dispatch.fake_tensor import as_fake
 from torchwick.dispatch.faking import Faking
-from torchwick.dispatch.replay import Runner, replay_subgraph
+from torchwick.dispatch.handler import Args, Handler
 from torchwick.dispatch.tracing import Tracing
+from torchwick.dispatch.tracking import Sharing
 from torchwick.errors import Unsupported, calling_location
-from torchwick.ir.graph import Graph, Value, leaves
+from torchwick.ir.graph import Graph, Regions, Value, leaves
+from torchwick.ir.regions import Cond, WhileLoop
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch, from_torch
 from torchwick.ir.types import TensorType
-
-Invoke = Callable[[Sequence[Runner], Args], tuple[Any, ...]]
 
 
 class Subgraph:
     """One function being captured. It runs on fakes, whatever the outer graph runs on."""
 
     def __init__(self, dispatcher: Dispatcher, parameters: Sequence[TensorType] = ()) -> None:
-        outer, self._dispatcher = dispatcher.route, dispatcher
+        outer = dispatcher.route
+        self._dispatcher = dispatcher
         locate = outer.tracing.locate if outer.tracing else calling_location
         self.tracing = Tracing(Faking(frugal=dispatcher.public), locate, is_subgraph=True)
         top: Handler = Decomposing(self.tracing, outer.decompositions) if outer.decompositions else self.tracing
@@ -38,6 +40,12 @@ class Subgraph:
         for parameter in self.parameters:
             parameter.may_be_another = True
         self.results: list[Any] = []
+        self.numbers: list[Symbolic] = []  # whose symbols it must be given, used or not
+
+    def track(self, tracked: Sequence[bool]) -> None:
+        """Lets parameters take gradients. Like the tensors that they stand for, they may then still be written to."""
+        for parameter in itertools.compress(self.parameters, tracked if torch.is_grad_enabled() else ()):
+            mark_as_computed(parameter)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -66,65 +74,43 @@ class Subgraph:
         return [first[id(tensor)] for tensor in lifted]
 
 
-class Staged(schema.Region):
-    """A call of a control-flow operator, with graphs in place of its functions.
-
-    Its arguments are the operator's own, then what the functions closed over, then the symbols that they use.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        subgraphs: dict[str, Graph],
-        invoke: Invoke,
-        types: Sequence[TensorType],
-        about: schema.Behaviour,
-    ) -> None:
-        super().__init__(lambda *args: self.invoke(self.runners, args), name)
-        self.subgraphs, self.invoke, self.behaviour = subgraphs, invoke, about
-        self.types = lambda args: tuple(type._replace(offset=0) for type in types)
-        self.runners: Sequence[Runner] = [replay_subgraph(graph) for graph in subgraphs.values()]
-
-    def with_runners(self, runners: Sequence[Runner]) -> Staged:
-        twin = copy.copy(self)
-        twin.runners, twin.run = runners, lambda *args: self.invoke(runners, args)
-        return twin
-
-
-def stage(
-    name: str,
-    parts: dict[str, Subgraph],
-    leading: Sequence[Any],
-    invoke: Invoke,
-    types: Sequence[TensorType],
-    passed_through: Sequence[int] = (),
-) -> tuple[Staged, Args]:
-    """The op and its arguments. The subgraphs' parameters stand for the last of the `leading` arguments."""
+def closed(parts: dict[str, Subgraph]) -> tuple[dict[str, Graph], Args]:
+    """The graphs, and the arguments that their node takes after its own: lifted tensors, and then symbols."""
     for part in parts.values():
         for result in leaves(torch.Tensor, part.results):
             part.tracing.value_of(as_fake(result))
     lifted = list({id(tensor): tensor for part in parts.values() for tensor in part.tracing.lifted}.values())
     graphs = {role: part.close(lifted) for role, part in parts.items()}
-    symbols = sorted(set().union(*map(_symbols_in, graphs.values())), key=repr)
+    wanted = (number.symbols for part in parts.values() for number in part.numbers)
+    symbols = sorted(set().union(*map(_symbols_in, graphs.values()), *wanted), key=repr)
     for graph in graphs.values():
         graph.outer_symbols = symbols
-    about = behaviour_of(graphs, len(leading) + len(lifted), passed_through)
-    return Staged(name, graphs, invoke, types, about), (*leading, *lifted, *map(for_torch, symbols))
+    return graphs, (*lifted, *map(for_torch, symbols))
 
 
-def behaviour_of(graphs: dict[str, Graph], operands: int, passed_through: Sequence[int] = ()) -> schema.Behaviour:
-    """For an op with so many arguments before its symbols."""
-    writes, returned = set[int](), set(passed_through)
+def behaviour_of(regions: Regions) -> schema.Behaviour:
+    """The effects of a node are those of its regions."""
+    graphs = regions.graphs
+    writes = set[int]()
+    returned = set(range(regions.carried) if isinstance(regions, WhileLoop) else ())  # it may make no pass
     for graph in graphs.values():
-        positions = dict(zip(graph.inputs, range(operands)[-len(graph.inputs) :]))
+        positions = {value: position for position, value in enumerate(graph.inputs, regions.first_input)}
         writes.update(positions[value] for value in aliasing.written_inputs(graph))
         reach = aliasing.possible_inputs(graph)
         returned.update(positions[root] for value in leaves(Value, graph.outputs) for root in reach[value])
+        if isinstance(regions, Cond) and _results_may_share(graph):
+            returned.add(0)  # the predicate, which stands for memory that the results have in common
     return schema.Behaviour(
         writes=tuple((position, "") for position in sorted(writes)),
         is_random=any(schema.behaviour(node.op).is_random for graph in graphs.values() for node in graph.nodes),
         may_return=tuple(sorted(returned)),
     )
+
+
+def _results_may_share(graph: Graph) -> bool:
+    sharing = Sharing(graph)
+    results = leaves(Value, graph.outputs)
+    return any(sharing.roots(one) & sharing.roots(other) for one, other in itertools.combinations(results, 2))
 
 
 def _symbols_in(graph: Graph) -> set[Symbolic]:

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from torchwick import interrupts, torch_private
-from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory, original, require_typed
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Location, NeedsData, Unsupported, calling_location
+from torchwick.host import interrupts, torch_private
 from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Scope, Symbolic
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import TensorType
-from torchwick.ops import own
+from torchwick.ops import primitives
 
 
 class Tracing:
@@ -29,7 +29,9 @@ class Tracing:
     def __init__(
         self, below: Handler, locate: Callable[[], Location | None] = calling_location, *, is_subgraph: bool = False
     ) -> None:
-        self.below, self.locate, self.is_subgraph = below, locate, is_subgraph
+        self.below = below
+        self.locate = locate
+        self.is_subgraph = is_subgraph
         self.graph = Graph(grad_enabled=torch.is_grad_enabled())
         self.scope = Scope(self._add_guard)
         self.section = FORWARD
@@ -62,7 +64,7 @@ class Tracing:
         result = self.below.handle(op, args, kwargs)
         if isinstance(result, bool | int | float | complex):
             if not all(isinstance(t, FakeTensor) and t.memory.is_literal for t in leaves(torch.Tensor, args)):
-                self._append(own.expect, ((result, op, *operands[0]), operands[1]), None)
+                self._append(primitives.expect, ((result, op, *operands[0]), operands[1]), None)
             return result
         about = behaviour(op)
         if type(result) is not FakeTensor and not (about.is_view or about.writes or about.is_composite):
@@ -88,7 +90,7 @@ class Tracing:
         if condition.symbols <= self._input_symbols:
             self.graph.guards[condition] = self.locate()
         else:
-            self._append(own.assume, ((condition, condition.text), {}), None)
+            self._append(primitives.assume, ((condition, condition.text), {}), None)
 
     def finish(self, outputs: list[Any]) -> Graph:
         self.graph.outputs = map_leaves(torch.Tensor, self.value_of, outputs)
@@ -97,7 +99,8 @@ class Tracing:
 
     @contextlib.contextmanager
     def in_section(self, section: int) -> Iterator[None]:
-        outer, self.section = self.section, section
+        outer = self.section
+        self.section = section
         try:
             yield
         finally:
@@ -108,7 +111,8 @@ class Tracing:
         """Goes on with a copy of the finished graph. The two share their guards."""
         earlier = self.graph, self.below, self.scope.on_guard
         self.graph = dataclasses.replace(self.graph, nodes=[*self.graph.nodes], constants={**self.graph.constants})
-        self.below, self.scope.on_guard = below, self._add_guard
+        self.below = below
+        self.scope.on_guard = self._add_guard
         try:
             yield
         finally:
@@ -144,6 +148,7 @@ class Tracing:
         self.graph.constants[self._define(tensor)] = held
 
     def _define(self, tensor: torch.Tensor, name: str = "") -> Value:
-        value, held = Value(type_of(tensor), name), original(tensor)
+        value = Value(type_of(tensor), name)
+        held = original(tensor)
         self._values[id(held)] = weakref.ref(held), value
         return value

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torchwick import torch_private
 from torchwick.dispatch import devices, hooks
 from torchwick.dispatch.dispatcher import PRIVATE_READERS, Dispatcher
 from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, require_no_sparse_fakes
+from torchwick.dispatch.literals import with_static_data
 from torchwick.errors import NeedsData, Unsupported
+from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.symbolic import specialised
 from torchwick.ir.symint import TORCH_NUMBERS, for_torch, from_torch
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import aten
 
 _REFUSALS = ("with symbolic sizes", "only concrete integers", "HashableSize", "torch.SymInt", "SymFloat")
@@ -36,9 +37,9 @@ def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 @contextlib.contextmanager
-def watched(dispatcher: Dispatcher) -> Iterator[None]:
+def watched(dispatcher: Dispatcher, mode: Watching | None = None) -> Iterator[None]:
     """Runs the user's own Python with its ops going to `dispatcher`."""
-    with hooks.installed(), Watching(dispatcher), dispatcher:
+    with hooks.installed(), mode or Watching(dispatcher), dispatcher:
         yield
 
 
@@ -55,6 +56,7 @@ class Watching(TorchFunctionMode):
                     require_no_sparse_fakes(args)
                 if device := kwargs.get("device") or torch_private.default_device_for(function):
                     kwargs["device"] = _for_cpp(device)
+            args, kwargs = with_static_data(getattr(function, "__name__", ""), args, kwargs)
             case = _CASES.get(function)
             return case(self, function, *args, **kwargs) if case else static_if_need_be(function, args, kwargs)
         except Unsupported as reason:
@@ -76,7 +78,7 @@ class Watching(TorchFunctionMode):
         with torch_private.modes_set_aside():
             result = function(values, *args, **kwargs)
             if route.tracing and not is_literal:
-                route.tracing.record(own.expect, (values.tolist(), own.values, tensor), None)
+                route.tracing.record(primitives.expect, (values.tolist(), primitives.values, tensor), None)
         if function is not Tensor.tolist and (route.tracing or is_literal):
             result.setflags(write=False)  # a write through it could not be recorded
         return result
@@ -86,10 +88,17 @@ class Watching(TorchFunctionMode):
         """Only the truth must hold on replay, and not the number."""
         return function(tensor if tensor.dtype == torch.bool else tensor != 0)
 
-    @_handles(Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__, Tensor.apply_, Tensor.map_)
+    @_handles(
+        Tensor.data_ptr,
+        _FIELDS["const_data_ptr"],
+        Tensor.untyped_storage,
+        Tensor.__dlpack__,
+        Tensor.apply_,
+        Tensor.map_,
+    )
     def _reach_memory(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         tracing = self._dispatcher.route.tracing
-        only_locates = function in (Tensor.data_ptr, Tensor.untyped_storage)
+        only_locates = function in (Tensor.data_ptr, _FIELDS["const_data_ptr"], Tensor.untyped_storage)
         if tracing is not None:
             is_traced = tracing.has_seen(tensor) and tracing.value_of(tensor) not in tracing.graph.constants
             if is_traced or not only_locates:
@@ -116,7 +125,7 @@ class Watching(TorchFunctionMode):
 
     @_handles(*PRIVATE_READERS)
     def _keep_whole(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if own.needs_autograd((args, kwargs)) else torch_private.below_autograd():
+        with contextlib.nullcontext() if primitives.needs_autograd((args, kwargs)) else torch_private.below_autograd():
             return function(*args, **kwargs)
 
     # Sizes, layouts and devices
@@ -156,7 +165,7 @@ class Watching(TorchFunctionMode):
         else:
             function(tensor, value)
 
-    # History
+    # DynamicValues
 
     @_handles(Tensor.detach_, torch.detach_)
     def _detach_in_place(self, function: Any, tensor: Tensor) -> Tensor:
@@ -178,7 +187,8 @@ class Watching(TorchFunctionMode):
             function(roots, *args, **kwargs)
         finally:
             for real, gradient in zip(reals, kept):
-                self._gradients[real], real.grad = real.grad, gradient
+                self._gradients[real] = real.grad
+                real.grad = gradient
 
     @_handles(_FIELDS["grad"].__get__)
     def _get_gradient(self, function: Any, tensor: Tensor) -> Any:

@@ -1,5 +1,8 @@
-"""The bytecode interpreter: runs Python on fake tensors, and returns a graph with its guards and effects."""
+"""The bytecode interpreter: runs Python on fake tensors, and returns a graph with its guards and effects.
 
-from torchwick.frontend import namespaces, patterns
+Each part imports only from those before it:
 
-__all__ = ["namespaces", "patterns"]  # imported for the instructions that they register
+    bytecode, values, guards, execution, objects, control_flow, torch_state, library, instructions, breaks, vm, capture
+
+Only `vm` and `capture` know the `Interpreter`. Any other part that needs it says how much in its `interface.py`.
+"""

@@ -2,55 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from torchwick.autograd.backward import Tape, require_known_offsets
 from torchwick.dispatch.aliasing import owners, written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass
+from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Unsupported
-from torchwick.frontend.frames import Suspension
-from torchwick.frontend.guards import Source
-from torchwick.frontend.interpreter import Interpreter, Plan, Stopped
-from torchwick.frontend.rebuilding import Finish, Rebuilder
-from torchwick.frontend.resuming import Call, Resumption
-from torchwick.frontend.shortcuts import Check
-from torchwick.frontend.values import NeedsText, Raised, Uncapturable, UsesSubclass
+from torchwick.frontend.breaks.resuming import Invocation, Resumption
+from torchwick.frontend.breaks.side_effects import Finish, SideEffects
+from torchwick.frontend.bytecode import decoder
+from torchwick.frontend.control_flow.merging import VisibleMerge
+from torchwick.frontend.execution.frames import Suspension
+from torchwick.frontend.execution.plan import CapturePlan
+from torchwick.frontend.execution.retries import Retry
+from torchwick.frontend.guards.fast_path import GuardCheck
+from torchwick.frontend.guards.predicates import GuardProgram
+from torchwick.frontend.values import ExemptBreak, Fault, NeedsText, Raised, Uncapturable, UsesSubclass
+from torchwick.frontend.vm.interpreter import Interpreter, Stopped
+from torchwick.host import compatibility, torch_private
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import BACKWARD, Graph, Node, Value, leaves
-from torchwick.ir.symbolic import Symbolic
-from torchwick.passes.backward import Tape, require_known_offsets
+from torchwick.ir.symbolic import Scope, Symbolic
 
-Start = Call | Resumption
+Start = Invocation | Resumption
 
 
 @dataclass
 class Captured:
-    """A piece of a call in three parts: check and fetch, compute, and write back."""
+    """A piece of a call in three parts: check and fetch, compute, and write back. None leads to the interpreter."""
 
-    make_check: Callable[
-        [], Check
-    ]  # once the back end has added its guards; gives the graph's arguments, and `finish`'s
+    guards: GuardProgram  # it fetches the graph's arguments, and `finish`'s
     graph: Graph
     finish: Finish  # returns the call's result, or a `Suspension`
+    examples: list[torch.Tensor]  # the graph's inputs in the captured call
+    scope: Scope  # of the graph's symbols
     tape: Tape | None  # None unless gradients may be asked for later
     autocast: bool
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
     trains: bool  # it changes weights or their gradients, which must not be left half done
-    vm: Interpreter
     broken_by: Unsupported | None = None
+
+    def make_check(self) -> GuardCheck:
+        """For when the back end has run, since that may assume more about the symbols."""
+        self.scope.on_guard = lambda condition: None
+        return GuardCheck(self.guards.assuming(self.graph.guards))
 
 
 @dataclass
 class GivenUp:
-    check: Check  # passes for the calls that would get as far
+    check: GuardCheck  # passes for the calls that would get as far
     reason: Unsupported
     exits: list[int] = dataclasses.field(default_factory=list)
-    spell_from: int | None = None
+    desugar_from: int | None = None
 
 
 @dataclass
@@ -58,30 +70,55 @@ class Raises(GivenUp):
     """The program ends in an exception. Eager will raise it, in its own words and after the right effects."""
 
 
-def capture(start: Start, plan: Plan, *, may_break: bool, trusts_errors: bool = True) -> Captured | GivenUp:
+def capture(start: Start, plan: CapturePlan, *, may_break: bool, trusts_errors: bool = True) -> Captured | GivenUp:
     """Changes nothing that existed before.
 
     Interpreting is repeatable. So no instruction is ever undone: to break, a second attempt stops just before it.
     """
+    _require_known_versions()
     try:
-        outcome = _attempt(start, plan)
-        if isinstance(outcome, GivenUp) and isinstance(outcome.reason, NeedsText):
-            outcome = _attempt(start, plan := dataclasses.replace(plan, defers_text=False))
-        if isinstance(outcome, Captured) or not may_break or (isinstance(outcome, Raises) and trusts_errors):
-            return outcome
-        if isinstance(outcome.reason, Uncapturable):
-            return outcome
-        if outcome.spell_from is not None:
-            spelled_out = dataclasses.replace(plan, spell_from=outcome.spell_from)
-            nearer = _attempt(start, spelled_out)
-            if piece := nearer if isinstance(nearer, Captured) else _stopping_short(start, spelled_out, nearer):
-                return piece
-        return _stopping_short(start, plan, outcome) or outcome
+        while True:
+            try:
+                with contextlib.suppress(Retry):
+                    return _capture(start, plan, may_break, trusts_errors)
+            except VisibleMerge as merge:  # the branches after it will arrive in another order
+                earlier = (number for number in plan.speculated if number < merge.number)
+                plan = dataclasses.replace(plan, speculated=frozenset([*earlier, merge.number]))
+    except Fault as fault:
+        raise fault.error from fault.error.__cause__
     finally:
         plan.history.end_capture()
 
 
-def _stopping_short(start: Start, plan: Plan, failure: GivenUp) -> Captured | None:
+def _require_known_versions() -> None:
+    if decoder.VERSION not in decoder.SUPPORTED_VERSIONS:
+        raise compatibility.unknown_bytecode(decoder.VERSION)
+    torch_private.check_before_capture()
+
+
+def _capture(start: Start, plan: CapturePlan, may_break: bool, trusts_errors: bool) -> Captured | GivenUp:
+    outcome = _attempt(start, plan)
+    if isinstance(outcome, GivenUp) and isinstance(outcome.reason, NeedsText):
+        outcome = _attempt(start, plan := dataclasses.replace(plan, defers_text=False))
+    if isinstance(outcome, GivenUp) and isinstance(outcome.reason, ExemptBreak):
+        may_break |= not (plan.is_exported or plan.is_transformed)
+    if isinstance(outcome, Captured) or not may_break or (isinstance(outcome, Raises) and trusts_errors):
+        return outcome
+    if isinstance(outcome.reason, Uncapturable):
+        return outcome
+    if outcome.desugar_from is not None:
+        desugared = dataclasses.replace(plan, desugar_from=outcome.desugar_from)
+        nearer = _attempt(start, desugared)
+        if piece := nearer if isinstance(nearer, Captured) else _stopping_short(start, desugared, nearer):
+            return piece
+    if piece := _stopping_short(start, plan, outcome):
+        return piece
+    if isinstance(outcome.reason, UsesSubclass) and plan.traces_wrappers:  # as when a view of one outlives the piece
+        return _capture(start, dataclasses.replace(plan, traces_wrappers=False), may_break, trusts_errors)
+    return outcome
+
+
+def _stopping_short(start: Start, plan: CapturePlan, failure: GivenUp) -> Captured | None:
     for time in failure.exits:
         if isinstance(piece := _attempt(start, dataclasses.replace(plan, stop_at=time)), Captured):
             piece.broken_by = failure.reason.without_frames()
@@ -89,7 +126,7 @@ def _stopping_short(start: Start, plan: Plan, failure: GivenUp) -> Captured | No
     return None
 
 
-def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
+def _attempt(start: Start, plan: CapturePlan) -> Captured | GivenUp:
     vm = Interpreter(plan)
     try:
         with vm.modes.borrowed():
@@ -99,11 +136,11 @@ def _attempt(start: Start, plan: Plan) -> Captured | GivenUp:
                 result = Suspension(stopped.frames, stopped.handling)
         return _finish(vm, result)
     except Unsupported as unsupported:
-        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [], vm.spell_from)
+        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [], vm.desugar_from)
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None
-        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [], vm.spell_from)
+        return Raises(_check(vm), vm.tensor_error or reason, vm.exits or [], vm.desugar_from)
 
 
 def _text_of(error: BaseException) -> str:
@@ -111,22 +148,20 @@ def _text_of(error: BaseException) -> str:
     return "".join(f": {part}" for part in error.args if type(part) is str)
 
 
-def _check(vm: Interpreter, *fetched: list[Source]) -> Check:
-    for guard in vm.tracing.graph.guards:
-        vm.heap.guards.require(guard.text)
+def _check(vm: Interpreter) -> GuardCheck:
     vm.tracing.scope.on_guard = lambda condition: None
-    return vm.heap.guards.build(*fetched)
+    return GuardCheck(vm.heap.guards.build().assuming(vm.tracing.graph.guards))
 
 
 def _finish(vm: Interpreter, result: Any) -> Captured:
     if vm.tensor_error:
         raise vm.tensor_error
-    rebuilder = Rebuilder(vm)
-    finish = rebuilder.build(result)
+    side_effects = SideEffects(vm)
+    finish = side_effects.build(result)
     for generator in vm.generators:
-        if not rebuilder.keeps(generator):
+        if not side_effects.keeps(generator):
             generator.drop()
-    graph = vm.tracing.finish(rebuilder.outputs)
+    graph = vm.tracing.finish(side_effects.outputs)
     vm.tracing.scope.on_guard = lambda condition: _add_late_guard(graph, condition)
     if any(isinstance(tensor, FakeTensor) for tensor in graph.constants.values()):
         raise Unsupported("a tensor was made in a way that cannot be recorded")
@@ -135,22 +170,27 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
     if any(node.section == BACKWARD for node in graph.nodes):
         require_known_offsets(graph)
     check_graph(graph)
+    vm.merges.require_no_lost_grad_fn(leaves(FakeTensor, side_effects.outputs), are_results=True)
+    needs_autograd = _needs_autograd(vm, graph, side_effects)
+    if needs_autograd:
+        vm.gradients.check_results(list(leaves(FakeTensor, side_effects.outputs)))
     vm.heap.guard_aliasing()
-    arguments = [
-        *(older.source for older in vm.heap.inputs),
-        *(Source(symbol.text, "") for symbol in graph.outer_symbols),
-    ]
-    inputs = [older.stand_in for older in vm.heap.inputs]
+    arguments = [*map(vm.modes.argument_source, vm.heap.inputs), *map(vm.heap.guards.symbol, graph.outer_symbols)]
+    inputs = [tracked.stand_in for tracked in vm.heap.inputs]
+    # A tape's tracer goes on to record the backward pass, without the interpreter and its layers.
+    vm.tracing.locate = lambda: None
+    vm.tracing.below = Faking()
     return Captured(
-        lambda: _check(vm, arguments, rebuilder.sources),
+        vm.heap.guards.build(arguments, side_effects.sources),
         graph,
         finish,
-        Tape(vm.dispatcher, inputs, rebuilder.outputs) if _needs_autograd(vm, graph, rebuilder) else None,
+        [tracked.value for tracked in vm.heap.inputs],
+        vm.tracing.scope,
+        Tape(vm.dispatcher, inputs, side_effects.outputs) if needs_autograd else None,
         vm.modes.autocast,
-        speculates=bool(vm.peeking.count) or any(map(_has_guessed_sizes, graph.nodes)),
+        speculates=bool(vm.hints.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
         trains=_trains(graph, inputs),
-        vm=vm,
     )
 
 
@@ -174,11 +214,11 @@ def _add_late_guard(graph: Graph, condition: Symbolic) -> None:
     graph.guards[condition] = None
 
 
-def _needs_autograd(vm: Interpreter, graph: Graph, rebuilder: Rebuilder) -> bool:
-    """Whether anything that outlives the call has a history, or is a view of something that may have one."""
-    fakes = dict(zip(graph.inputs, (older.stand_in for older in vm.heap.inputs)))
+def _needs_autograd(vm: Interpreter, graph: Graph, side_effects: SideEffects) -> bool:
+    """Whether anything that outlives the call has a `grad_fn`, or is a view of something that may have one."""
+    fakes = dict(zip(graph.inputs, (tracked.stand_in for tracked in vm.heap.inputs)))
     if any(fakes[value].grad_fn is not None for value in written_inputs(graph)):
         raise Unsupported("an argument is changed in place by an op that needs gradients", "Change a clone of it.")
     owner = owners(graph)
     views = [fakes[owner[value]] for value in leaves(Value, graph.outputs) if owner[value] in fakes]
-    return any(tensor.requires_grad for tensor in (*leaves(FakeTensor, rebuilder.outputs), *views))
+    return any(tensor.requires_grad for tensor in (*leaves(FakeTensor, side_effects.outputs), *views))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
 
-from torchwick.errors import Unsupported
+from torchwick.errors import Unsupported, is_library
+from torchwick.host import torch_private
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "MISSING"})()
 
@@ -78,14 +79,37 @@ def is_permanent(value: object) -> bool:
     return issubclass(kind, _PERMANENT_TYPES)
 
 
+def metadata_of(wrapper: torch.Tensor, has_sizes: bool = True) -> tuple[Any, ...]:
+    """All that a wrapper subclass holds besides its attributes, read without running its code."""
+    with torch_private.functions_disabled():
+        layout = (wrapper.shape, wrapper.stride()) if has_sizes else ()
+        kind = wrapper.dtype, wrapper.device, wrapper.requires_grad, torch_private.dispatch_keys(wrapper)
+        return *layout, wrapper.storage_offset(), *kind
+
+
+def sized_like(wrapper: torch.Tensor) -> torch.Tensor:
+    """A plain tensor without data, which guards can ask about its sizes."""
+    shape, strides, *_ = metadata_of(wrapper)
+    return torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
+
+
 def is_frozen_class(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_TYPE_FLAG)
 
 
 def name_of(function: Any) -> str:
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
-    module = getattr(function, "__module__", None)
+    if issubclass(type(function), type) or not _has_attribute_hooks(type(function)):
+        name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+        module = getattr(function, "__module__", None)
+    else:
+        name, module = type(function).__name__, type(function).__module__
     return f"{module}.{name}" if module and module != "builtins" else str(name)
+
+
+def _has_attribute_hooks(cls: type) -> bool:
+    """Of the program's, which a message is no reason to run."""
+    hooks = (vars(base).get(name) for base in cls.__mro__ for name in ("__getattr__", "__getattribute__"))
+    return any(type(hook) is types.FunctionType and not is_library(hook.__code__.co_filename) for hook in hooks)
 
 
 class Uncapturable(Unsupported):
@@ -95,30 +119,47 @@ class Uncapturable(Unsupported):
 class UsesSubclass(Unsupported):
     """A tensor subclass may give any op a meaning of its own, so each step that looks at one runs for real."""
 
-    def __init__(self, kind: type) -> None:
-        super().__init__(f"the program uses a `{kind.__name__}`, which is a tensor subclass", "Use plain tensors.")
+    def __init__(self, kind: type, obstacle: str = "") -> None:
+        cause = f"the program uses a `{kind.__name__}`, which is a tensor subclass"
+        super().__init__(f"{cause}, and {obstacle}" if obstacle else cause, "Use plain tensors.")
 
 
 class NextItem(Unsupported):
     """An iterator from before the piece must be advanced for real. That is part of the break that left it behind."""
 
 
+class ExemptBreak(Unsupported):
+    """The step can be captured, but this time it must run at its own moment. So `fullgraph=True` allows the break."""
+
+
 class NeedsText(Unsupported):
     """A string that was put off is needed after all."""
 
 
-class Later:
+class LazyString:
     """A string that is made only after the graph has run, as `function(*args)`, since it shows values from it."""
 
     def __init__(self, function: Callable[..., str], *args: Any) -> None:
-        self.function, self.args = function, args
+        self.function = function
+        self.args = args
 
 
-class Made:
+class Choice:
+    """The result of a `min` or `max` that a tensor decides. A side is a 0-d tensor, a number or another choice."""
+
+    def __init__(self, test: Any, if_true: Any, if_false: Any, demand: Callable[[], NoReturn]) -> None:
+        self.test = test
+        self.if_true = if_true
+        self.if_false = if_false
+        self.demand = demand  # for any use that needs to know the side
+
+
+class DeferredCall:
     """Stands for the object that `function(*args)` gives after the graph has run."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self.function, self.args = function, args
+        self.function = function
+        self.args = args
 
 
 class Output(NamedTuple):
@@ -131,7 +172,9 @@ class Token:
     """Stands for the token of a context variable that the program has set."""
 
     def __init__(self, variable: Any, value: Any, earlier: Token | None) -> None:
-        self.variable, self.value, self.earlier = variable, value, earlier
+        self.variable = variable
+        self.value = value
+        self.earlier = earlier
 
 
 class TailCall(NamedTuple):
@@ -146,7 +189,10 @@ class Counted:
     """A native iterator that can be remade from its arguments and the number of items taken."""
 
     def __init__(self, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.iterator, self.args, self.kwargs, self.taken = natively(kind, *args, **kwargs), args, kwargs, 0
+        self.iterator = natively(kind, *args, **kwargs)
+        self.args = args
+        self.kwargs = kwargs
+        self.taken = 0
 
     def __iter__(self) -> Counted:
         return self
@@ -160,7 +206,8 @@ class Super:
     """The program's `super` objects. A real one would reject a stand-in."""
 
     def __init__(self, start: type, instance: Any) -> None:
-        self.start, self.instance = start, instance
+        self.start = start
+        self.instance = instance
 
 
 class Raised(BaseException):
@@ -174,8 +221,18 @@ class Raised(BaseException):
         self.frame: Any = None  # the innermost one that it has passed through
 
 
+class Fault(BaseException):
+    """An exception of torchwick's own, on its way out of the capture.
+
+    Native code and PyTorch may lie on that way. Unwrapped, it would pass for their exception, and so for the program's.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls C code for the program, with arguments through which it can reach no Python code and no older state."""
+    """Calls C code for the program, with arguments through which it can reach no Python code and no tracked state."""
     try:
         return function(*args, **kwargs)
     except Exception as error:

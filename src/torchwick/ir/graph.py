@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -27,7 +27,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One call of an ATen op or of one of our own. Arguments and result are values, plain data, or lists of them."""
+    """One call of an ATen op or of a primitive. Arguments and result are values, plain data, or lists of them."""
 
     op: Any
     args: tuple[Any, ...]
@@ -48,9 +48,33 @@ class Node:
         return list(leaves(Value, (self.args, self.kwargs)))
 
     @property
+    def regions(self) -> Regions | None:
+        return getattr(self.op, "regions", None)
+
+    @property
     def subgraphs(self) -> dict[str, Graph]:
-        subgraphs: dict[str, Graph] = getattr(self.op, "subgraphs", {})
-        return subgraphs
+        regions = self.regions
+        return regions.graphs if regions else {}
+
+
+class RegionType(NamedTuple):
+    """What one region must take and give. Strides are left open."""
+
+    role: str
+    inputs: Sequence[TensorType]
+    outputs: Sequence[TensorType] | None  # None where they are not the node's
+
+
+@dataclass(eq=False)
+class Regions:
+    """The graphs that are nested in a node, by role. The subclasses in `regions.py` say what they mean."""
+
+    graphs: dict[str, Graph]
+    first_input = 0  # the position of the argument that the first input of each graph stands for
+
+    def region_types(self, operands: Sequence[TensorType], results: Sequence[TensorType]) -> list[RegionType]:
+        """From the types of the node's tensor arguments, starting at `first_input`, and of its results."""
+        return []
 
 
 @dataclass(eq=False)
@@ -67,6 +91,12 @@ class Graph:
 
     def with_nodes(self, nodes: list[Node]) -> Graph:
         return replace(self, nodes=nodes)
+
+    def follow_callers_grad_mode(self) -> None:
+        """For a backward graph: it is recorded with gradients off, but a double backward runs it with them on."""
+        self.grad_enabled = True
+        for node in self.nodes:
+            node.grad_enabled = True
 
     def all_nodes(self) -> Iterator[Node]:
         """In order, with those of its subgraphs after each node."""

@@ -11,15 +11,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchwick.ir.interned import Interned
 from torchwick.ir.sizes import exact_quotient, is_multiple, known_at_most, known_equal, typical
 from torchwick.ir.symbolic import apply, divided
 from torchwick.ir.types import Size
 
-if TYPE_CHECKING:
-    from torchwick.ir.scalar import Scalar
+Data = Any  # a `Scalar`. Those are built from indices, so this file knows only that they have `vars`.
 
 
 class Atom(metaclass=Interned):
@@ -52,32 +51,41 @@ class Var(Atom):
     """A loop variable that counts from 0 up to `extent`."""
 
     def __init__(self, name: str, extent: Size) -> None:
-        self.text, self.extent = name, extent
-        self.low, self.high = 0, _last(extent)
+        self.text = name
+        self.extent = extent
+        self.low = 0
+        self.high = _last(extent)
         self.vars = frozenset([self])
 
 
 class Quotient(Atom):
     def __init__(self, dividend: Index, divisor: int) -> None:
-        self.dividend, self.divisor = dividend, divisor
-        self.low, self.high = _floor(dividend.low, divisor), _floor(dividend.high, divisor)
-        self.vars, self.text = dividend.vars, f"({dividend})//{_enclosed(divisor)}"
+        self.dividend = dividend
+        self.divisor = divisor
+        self.low = _floor(dividend.low, divisor)
+        self.high = _floor(dividend.high, divisor)
+        self.vars = dividend.vars
+        self.text = f"({dividend})//{_enclosed(divisor)}"
 
 
 class Computed(Atom):
     """A position that comes from data. Its maker has already forced it below `extent`."""
 
-    def __init__(self, value: Scalar, extent: Size) -> None:
-        self.value, self.extent = value, extent
-        self.low, self.high = 0, _last(extent)
-        self.vars, self.text = value.vars, f"data<{extent}"
+    def __init__(self, value: Data, extent: Size) -> None:
+        self.value = value
+        self.extent = extent
+        self.low = 0
+        self.high = _last(extent)
+        self.vars = value.vars
+        self.text = f"data<{extent}"
 
 
 class Index(metaclass=Interned):
     """`constant` plus each atom times its coefficient."""
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
-        self.terms, self.constant = terms, constant
+        self.terms = terms
+        self.constant = constant
         self.vars: frozenset[Var] = frozenset().union(*(atom.vars for atom, _ in terms))
 
     @functools.cached_property
@@ -188,7 +196,7 @@ class Index(metaclass=Interned):
 
         return all(holds(atom) for atom, _ in self.terms if var in atom.vars)
 
-    def substitute(self, values: Mapping[Var, Index], on_data: Callable[[Scalar], Scalar] | None = None) -> Index:
+    def substitute(self, values: Mapping[Var, Index], on_data: Callable[[Data], Data] | None = None) -> Index:
         """Replaces variables, and passes each scalar that the index depends on through `on_data`."""
 
         def replace(atom: Atom) -> Index:
@@ -203,7 +211,7 @@ class Index(metaclass=Interned):
             return self
         return combine([replace(atom) for atom, _ in self.terms], [factor for _, factor in self.terms], self.constant)
 
-    def data(self) -> list[Scalar]:
+    def data(self) -> list[Data]:
         """The scalars that this index depends on."""
         found = []
         for atom, _ in self.terms:

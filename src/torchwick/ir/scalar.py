@@ -40,12 +40,16 @@ class Scalar(metaclass=Interned):
     index     an `Index`, as a number; `nonneg` tests one
     load      (source, point): an element of a tensor or, once scheduled, a cell of a buffer. Its arg is its mask.
     reduce    (kind, variables); `dot` is a sum of products that keeps its two factors apart
+    packed    bits: a `dot`'s factor that is narrow weights. Its args are loads of the start of what they are stored in.
     stored    none: it is its first arg, which is also stored where its second, a load, points
     call      the name of a function of the C math library
     """
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any) -> None:
-        self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.detail = detail
         free: frozenset[Var] = frozenset().union(*(arg.vars for arg in args), *(at.vars for at in self.indices))
         self.vars: frozenset[Var] = free.difference(self.bound)
 
@@ -91,7 +95,9 @@ class Scalar(metaclass=Interned):
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
     __lt__, __gt__ = _operator("lt", test=True), _operator("lt", swapped=True, test=True)
     __le__, __ge__ = _operator("le", test=True), _operator("le", swapped=True, test=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchwick.torch_private import pytree
+from torchwick.host.torch_private import pytree
 
 
 class Structure(NamedTuple):

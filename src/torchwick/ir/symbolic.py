@@ -39,6 +39,7 @@ class Scope:
         self._numbers = itertools.count()
         self._assumed: set[str] = set()
         self.facts: list[Symbolic] = []  # the conditions assumed, in order
+        self.shown: set[str] = set()  # the text of the numbers that the program has turned into strings
         self.results: dict[tuple[Any, ...], Any] = {}  # of operations on integers, which repeat a great deal
         # While this is a set, new sizes join it and may be 0 or 1 too, and nothing is assumed about its members.
         self.unchecked: set[Symbolic] | None = None
@@ -84,7 +85,9 @@ class Symbolic:
     def __init__(
         self, scope: Scope, text: str, example: Any, parts: Iterable[Any], bounds: tuple[float, float] | None = None
     ) -> None:
-        self.scope, self.text, self.example = scope, text, example
+        self.scope = scope
+        self.text = text
+        self.example = example
         self.bounds = bounds or (-math.inf, math.inf)
         self.symbols: frozenset[Symbolic] = frozenset().union(*(p.symbols for p in parts if type(p) is Symbolic))
         self.terms: Terms | None = None  # of a polynomial that is more than one atom
@@ -185,6 +188,25 @@ def substituted(number: Any, values: Mapping[Symbolic, Any]) -> Any:
     return values.get(number, number)
 
 
+def text_with_names(number: Any, name_of: Callable[[Symbolic], str]) -> str:
+    """Its text, with other names for its symbols."""
+
+    def enclosed(part: Any) -> str:
+        text = text_with_names(part, name_of)
+        return text if repr(part).isalnum() else f"({text})"
+
+    if type(number) is not Symbolic:
+        return repr(number)
+    if number.terms:
+        return _text_of_sum(number.terms.items(), enclosed)
+    if number.operation is None:
+        return name_of(number)
+    op, operands = number.operation
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(map(enclosed, operands))
+    return f"{op}({', '.join(text_with_names(operand, name_of) for operand in operands)})"
+
+
 def _opaque(scope: Scope, op: str, example: Any, operands: Any, bounds: tuple[float, float] | None = None) -> Symbolic:
     text = f" {_INFIX[op]} ".join(map(_enclosed, operands)) if op in _INFIX else f"{op}({str(list(operands))[1:-1]})"
     result = Symbolic(scope, text, example, operands, bounds)
@@ -207,8 +229,12 @@ def _bounds(number: Any) -> tuple[float, float]:
     return number.bounds if type(number) is Symbolic else (number, number)
 
 
-def _spelled(monomial: Monomial, factor: int) -> str:
-    return "*".join([*([str(factor)] if factor != 1 or not monomial else []), *map(_enclosed, monomial)])
+def _text_of_sum(terms: Iterable[tuple[Monomial, int]], text_of: Callable[[Any], str]) -> str:
+    products = []
+    for monomial, factor in terms:
+        shown = [str(factor)] if factor != 1 or not monomial else []
+        products.append("*".join([*shown, *map(text_of, monomial)]))
+    return " + ".join(products).replace("+ -", "- ")
 
 
 def _polynomial(scope: Scope, summands: Iterable[tuple[Monomial, int]]) -> Any:
@@ -221,7 +247,7 @@ def _polynomial(scope: Scope, summands: Iterable[tuple[Monomial, int]]) -> Any:
     if len(kept) == 1 and len(kept[0][0]) == kept[0][1] == 1:
         return kept[0][0][0]
     example = sum(factor * math.prod(atom.example for atom in monomial) for monomial, factor in kept)
-    text = " + ".join(_spelled(*term) for term in kept).replace("+ -", "- ")
+    text = _text_of_sum(kept, _enclosed)
     polynomial = Symbolic(scope, text, example, [atom for monomial, _ in kept for atom in monomial], _range_of(kept))
     polynomial.terms = dict(kept)
     return polynomial
@@ -288,7 +314,8 @@ def _by_term(scope: Scope, dividend: Any, divisor: Any) -> tuple[Any, Any]:
 
 
 def _division(scope: Scope, op: str, example: int, dividend: Any, divisor: Any) -> Any:
-    (whole, rest), (least, most) = divided(dividend, divisor), _bounds(divisor)
+    whole, rest = divided(dividend, divisor)
+    least, most = _bounds(divisor)
     if least < 1:
         return _opaque(scope, op, example, (dividend, divisor))
     if type(rest) is int and (type(divisor) is int or 0 <= rest < least):

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from torchwick.errors import Unsupported
 from torchwick.ir.symbolic import Symbolic, apply, example_of, negated, specialised
 from torchwick.ir.types import TensorType
 
 TORCH_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COPIES_DATA = "tensor_new.cpp"  # where PyTorch cuts a symbolic int to 32 bits
 
 # PyTorch's names for our operators.
 _OPERATORS = {name: name for name in ("add", "sub", "mul", "mod", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")}
@@ -62,6 +64,13 @@ class _Node:
     def _specialised(self, *place: Any) -> Any:
         return specialised(self.value)
 
+    def guard_int(self, file: str = "", line: int = 0) -> Any:
+        number = specialised(self.value)
+        if file.endswith(_COPIES_DATA) and not -(2**31) <= number < 2**31:
+            cause = "a tensor is made from a list with a dynamic int of more than 32 bits"
+            raise Unsupported(cause, "Use torch.tensor.")
+        return number
+
     def _wrap(self, number: Any) -> _Node:
         return _Node(number)
 
@@ -69,10 +78,12 @@ class _Node:
         return self
 
     def _graph_repr(self) -> str:
+        if type(self.value) is Symbolic:
+            self.value.scope.shown.add(repr(self.value))
         return repr(self.value)
 
     bool_ = guard_bool = guard_or_false = guard_or_true = guard_size_oblivious = expect_true = _truth
-    int_ = guard_int = guard_float = _specialised
+    int_ = guard_float = _specialised
     wrap_int = wrap_float = wrap_bool = _wrap
     clone = pos = _itself
     str = _graph_repr
@@ -124,6 +135,9 @@ class HashableSize(torch.SymInt):
 
     def __hash__(self) -> int:
         return hash(int(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else str(self)
 
 
 def for_torch(number: Any) -> Any:

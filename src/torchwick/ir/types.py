@@ -20,7 +20,8 @@ _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex"
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
     """Strides without gaps. `order` lists the dimensions from the slowest to the fastest."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
         step *= (shape[dim] or 1) if type(shape[dim]) is int else apply("max", shape[dim], 1)
@@ -46,7 +47,8 @@ class TensorType(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor, offset: Size = 0) -> TensorType:
         """Of a real tensor."""
-        shape, layout = tuple(tensor.shape), tensor.layout
+        shape = tuple(tensor.shape)
+        layout = tensor.layout
         strides = tensor.stride() if layout is torch.strided else (0,) * len(shape)
         return TensorType(
             tensor.dtype, shape, strides, offset, tensor.device, tensor.is_conj(), tensor.is_neg(), layout
@@ -75,6 +77,13 @@ class TensorType(NamedTuple):
     def order(self) -> list[int]:
         """The dimensions, from the largest stride to the smallest."""
         return sorted(range(self.ndim), key=lambda dim: -self.strides[dim])
+
+    def dense_strides_for(self, shape: Sequence[Size]) -> Shape:
+        """Of a dense tensor that is laid out like this one. Some ops choose a format by the stride of a size of 1."""
+        order = sorted(range(self.ndim), key=lambda dim: (-self.strides[dim], self.shape[dim] == 1))
+        if self.numel and dense_strides(self.shape, order) == self.strides:
+            return dense_strides(shape, order)
+        return dense_strides(shape, None if self.is_contiguous else self.order)
 
     def is_laid_out(self, order: Sequence[int]) -> bool:
         return self.has_strides(dense_strides(self.shape, order))
@@ -140,8 +149,7 @@ class TensorType(NamedTuple):
             return number if number < 2 else scope.symbol(number, low=2)
 
         shape = tuple(map(vary, self.shape))
-        order = None if self.is_contiguous else self.order
-        strides = dense_strides(shape, order) if self.is_dense else tuple(map(vary, self.strides))
+        strides = self.dense_strides_for(shape) if self.is_dense else tuple(map(vary, self.strides))
         return self._replace(shape=shape, strides=strides)
 
     def map_sizes(self, change: Callable[[Size], Size]) -> TensorType:

@@ -9,7 +9,7 @@ import torch
 from torchwick.ir.scalar import FLOATS, Number, Scalar, apply, call, where
 from torchwick.ops import vmath
 from torchwick.ops.movement import shaped_like
-from torchwick.ops.pointwise import pointwise
+from torchwick.ops.pointwise import Rounding, pointwise
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import aten, composite, require, wrap_dim
 
@@ -78,7 +78,7 @@ def celu(x: Scalar, alpha: Number = 1) -> Scalar:
     return elu(x, alpha, 1, 1 / alpha)
 
 
-@pointwise(aten.threshold.default)
+@pointwise(aten.threshold.default, rounding=Rounding.TENSORS)
 def threshold(x: Scalar, limit: Scalar, value: Scalar) -> Scalar:
     return where(x <= limit, value, x)
 

@@ -18,7 +18,7 @@ from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, requir
 class Scoring(NamedTuple):
     """A query's weights are the softmax over `key` of (`scale` * dot of `queries` and `keys`, plus `bias`).
 
-    Dropout zeroes the weights that it does not `keep`, and multiplies the others by `boost`.
+    Dropout zeroes the weights that it does not `keep`, and multiplies the others by `dropout_scale`.
     """
 
     key: Var
@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
     scale: float
     causal: bool
     keep: Scalar | None = None
-    boost: float = 1.0
+    dropout_scale: float = 1.0
 
 
 class Attending(NamedTuple):
@@ -39,10 +39,10 @@ class Attending(NamedTuple):
     results: dict[str, Point]
 
 
-class Pulling(NamedTuple):
+class AttentionVJP(NamedTuple):
     """The gradient of `Attending` for its queries, with those for its keys and values as the other `results`.
 
-    A weight is recomputed as exp(score - `peak`), times `share` if there is one.
+    A weight is recomputed as exp(score - `row_max`), times `inverse_sum` if there is one.
     """
 
     scoring: Scoring
@@ -51,8 +51,8 @@ class Pulling(NamedTuple):
     member: Var  # counts the heads of queries that share one head of keys
     grad: Scalar
     out: Scalar
-    peak: Scalar
-    share: Scalar | None
+    row_max: Scalar
+    inverse_sum: Scalar | None
 
 
 def require_operands(query: TensorType, key: TensorType, value: TensorType, mask: TensorType | None) -> None:
@@ -69,9 +69,13 @@ class Reading:
     """An op's operands in the working dtype, as seen from one element of the queries."""
 
     def __init__(self, at: At, query: Operand, key: Operand) -> None:
-        self._at, self._query, self._key, self._dtype = at, query, key, working_dtype(query.dtype)
+        self._at = at
+        self._query = query
+        self._key = key
+        self._dtype = working_dtype(query.dtype)
         batch, head, position, feature = at.point
-        self._other, self._group = at.new_var(key.shape[2]), query.shape[1] // key.shape[1]
+        self._other = at.new_var(key.shape[2])
+        self._group = query.shape[1] // key.shape[1]
         self.row: Point = batch, head, position
         self.score: Point = *self.row, self._other.index
         self._shared: Point = batch, head // self._group, self._other.index, feature
@@ -80,29 +84,36 @@ class Reading:
         depth = self._query.shape[3]
         root = math.sqrt(depth) if type(depth) is int else apply("pow", depth, 0.5)
         bias = None if mask is None else mask[self.score].to(self._dtype)
-        queries, keys = self._query[self._at.point].to(self._dtype), self.shared(self._key)
+        queries = self._query[self._at.point].to(self._dtype)
+        keys = self.shared(self._key)
         return Scoring(self._other, queries, keys, bias, 1 / root if scale is None else scale, causal)
 
     def shared(self, operand: Operand) -> Scalar:
         return operand[self._shared].to(self._dtype)
 
-    def pulling(
-        self, scoring: Scoring, value: Operand, grad: Operand, out: Operand, peak: Operand, share: Operand | None = None
-    ) -> Pulling:
-        return Pulling(
+    def vjp(
+        self,
+        scoring: Scoring,
+        value: Operand,
+        grad: Operand,
+        out: Operand,
+        row_max: Operand,
+        inverse_sum: Operand | None = None,
+    ) -> AttentionVJP:
+        return AttentionVJP(
             scoring,
             self.shared(value),
             {"key_grad": self._shared, "value_grad": self._shared},
             self._at.new_var(self._group),
             grad[self._at.point].to(self._dtype),
             out[self._at.point].to(self._dtype),
-            peak[self.row],
-            None if share is None else share[self.row],
+            row_max[self.row],
+            None if inverse_sum is None else inverse_sum[self.row],
         )
 
 
 @primitive(aten._scaled_dot_product_flash_attention_for_cpu.default, kind=Kind.ATTENTION)
-class Attention:
+class FlashAttention:
     """The second result is the log of each row's total, which the backward pass needs."""
 
     @staticmethod
@@ -138,7 +149,7 @@ class Attention:
 
 
 @primitive(aten._scaled_dot_product_flash_attention_for_cpu_backward.default, kind=Kind.ATTENTION)
-class AttentionBackward:
+class FlashAttentionBackward:
     @staticmethod
     def rule(
         call: Call,
@@ -151,7 +162,7 @@ class AttentionBackward:
         *settings: Any,
         **options: Any,
     ) -> tuple[TensorType, ...]:
-        totals = Attention.rule(call, query, key, value, *settings, **options)[1]
+        totals = FlashAttention.rule(call, query, key, value, *settings, **options)[1]
         for given, wanted in ((grad, query), (out, query), (log_total, totals)):
             require(given.dtype == wanted.dtype and given.shape == wanted.shape)
         return tuple(TensorType.dense(query.dtype, operand.shape, [0, 2, 1, 3]) for operand in (query, key, value))
@@ -170,6 +181,6 @@ class AttentionBackward:
         *,
         attn_mask: Operand | None = None,
         scale: float | None = None,
-    ) -> Pulling:
+    ) -> AttentionVJP:
         read = Reading(at, query, key)
-        return read.pulling(read.scoring(attn_mask, causal, scale), value, grad, out, log_total)
+        return read.vjp(read.scoring(attn_mask, causal, scale), value, grad, out, log_total)

@@ -1,7 +1,7 @@
 """Attention with a dropout mask that is given, which ATen has only as a score-storing composite.
 
-The operands are float32 or float64, as they are inside that composite. A row's `peak` and its `share`, one over its
-total, stay apart: their usual sum of logs forgets the total when a mask has pushed the whole row to a huge magnitude.
+The operands are float32 or float64, as they are inside that composite. A row's maximum and the inverse of its sum stay
+apart: their usual sum of logs forgets the total when a mask has pushed the whole row to a huge magnitude.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchwick import torch_private
+from torchwick.host import torch_private
 from torchwick.ir.types import TensorType
-from torchwick.ops.attention import Attending, Pulling, Reading, Scoring, require_operands
-from torchwick.ops.own import opaque_op
+from torchwick.ops.attention import Attending, AttentionVJP, Reading, Scoring, require_operands
+from torchwick.ops.primitives import opaque_op
 from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, require
 
 
@@ -54,18 +54,22 @@ def _dropped(weights: Tensor, keep: Tensor, dropout: float) -> Tensor:
 def dropout_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keep: Tensor, dropout: float, *scoring: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`scoring` is whether it is causal, and the scale. Gives the result, and each row's peak and share."""
+    """`scoring` is whether it is causal, and the scale. Gives the result, and each row's row_max and inverse_sum."""
     with torch_private.autocast_disabled():
         *_, scores, weights = _weigh(query, key, mask, *scoring)
         out = _dropped(weights, keep, dropout) @ _for_each_head(value, query)
-    peak, share = scores.detach().amax(-1), weights.detach().amax(-1)
-    is_blind = peak == -math.inf
-    return out.contiguous(), peak.masked_fill(is_blind, 0).contiguous(), share.masked_fill(is_blind, 1).contiguous()
+    row_max, inverse_sum = scores.detach().amax(-1), weights.detach().amax(-1)
+    is_blind = row_max == -math.inf
+    return (
+        out.contiguous(),
+        row_max.masked_fill(is_blind, 0).contiguous(),
+        inverse_sum.masked_fill(is_blind, 1).contiguous(),
+    )
 
 
 @opaque_op
 def dropout_attention_backward(
-    grad: Tensor, out: Tensor, peak: Tensor, share: Tensor, *arguments: Any
+    grad: Tensor, out: Tensor, row_max: Tensor, inverse_sum: Tensor, *arguments: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Takes the forward op's results, and then its arguments. It can be differentiated, as it reads only the latter."""
     query, key, value, mask, keep, dropout, causal, scale = arguments
@@ -87,7 +91,7 @@ def dropout_attention_backward(
 def _scoring(
     read: Reading, mask: Operand | None, keep: Operand, dropout: float, causal: bool, scale: float | None
 ) -> Scoring:
-    return read.scoring(mask, causal, scale)._replace(keep=keep[read.score], boost=1 / (1 - dropout))
+    return read.scoring(mask, causal, scale)._replace(keep=keep[read.score], dropout_scale=1 / (1 - dropout))
 
 
 @primitive(dropout_attention, kind=Kind.ATTENTION)
@@ -112,24 +116,26 @@ class DropoutAttention:
     @staticmethod
     def element(at: At, query: Operand, key: Operand, value: Operand, *settings: Any) -> Attending:
         read = Reading(at, query, key)
-        return Attending(_scoring(read, *settings), read.shared(value), {"peak": read.row, "share": read.row})
+        return Attending(_scoring(read, *settings), read.shared(value), {"row_max": read.row, "inverse_sum": read.row})
 
 
 @primitive(dropout_attention_backward, kind=Kind.ATTENTION)
 class DropoutAttentionBackward:
     @staticmethod
     def rule(
-        call: Call, grad: TensorType, out: TensorType, peak: TensorType, share: TensorType, *arguments: Any
+        call: Call, grad: TensorType, out: TensorType, row_max: TensorType, inverse_sum: TensorType, *arguments: Any
     ) -> tuple[TensorType, ...]:
         results = DropoutAttention.rule(call, *arguments)
-        for given, wanted in zip((grad, out, peak, share), (results[0], *results)):
+        for given, wanted in zip((grad, out, row_max, inverse_sum), (results[0], *results)):
             require(given.dtype == wanted.dtype and given.shape == wanted.shape)
         query, key, value = arguments[:3]
         order = [0, 1, 3, 2] if key.shape[1] == query.shape[1] else None
         return query.contiguous(), TensorType.dense(key.dtype, key.shape, order), value.contiguous()
 
     @staticmethod
-    def element(at: At, grad: Operand, out: Operand, peak: Operand, share: Operand, *arguments: Any) -> Pulling:
+    def element(
+        at: At, grad: Operand, out: Operand, row_max: Operand, inverse_sum: Operand, *arguments: Any
+    ) -> AttentionVJP:
         query, key, value, *settings = arguments
         read = Reading(at, query, key)
-        return read.pulling(_scoring(read, *settings), value, grad, out, peak, share)
+        return read.vjp(_scoring(read, *settings), value, grad, out, row_max, inverse_sum)

@@ -11,7 +11,7 @@ import torch
 
 from torchwick.ir.scalar import Scalar, value_of
 from torchwick.ir.types import Size, TensorType
-from torchwick.ops.own import OwnOp
+from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import At, Call, Kind, Operand, primitive
 
 WORD = 32
@@ -30,7 +30,7 @@ def draw_bits(rows: int, columns: int, probability: float, generator: torch.Gene
     return torch.from_numpy(numpy.packbits(mask, 1, "little").view("<i4").T.copy()).t()
 
 
-@OwnOp
+@PrimitiveOp
 def unpack_bits(words: torch.Tensor, columns: Size) -> torch.Tensor:
     places = torch.arange(columns)
     return (words[:, places // WORD] >> places % WORD & 1).bool().contiguous()

@@ -9,11 +9,13 @@ import torch
 
 from torchwick.ir.scalar import FLOATS, working_dtype
 from torchwick.ir.symint import for_torch, type_of
-from torchwick.ir.types import Shape
-from torchwick.ops.correlation import correlate, weight_gradient
+from torchwick.ir.types import Shape, TensorType
+from torchwick.ops.correlation import weight_gradient
 from torchwick.ops.phases import spread
 from torchwick.ops.table import aten, composite, per_dimension, require
+from torchwick.ops.views import unsqueeze
 from torchwick.ops.windows import Window, with_margins
+from torchwick.ops.winograd import correlated
 
 
 class _Layer(NamedTuple):
@@ -23,11 +25,15 @@ class _Layer(NamedTuple):
     groups: int
     last: bool  # whether results have their channels last
     result: Shape
+    reorders: bool  # whether results are made contiguous, and then get their channels last
+
+    def in_format(self, result: torch.Tensor) -> torch.Tensor:
+        return result.mT.contiguous().mT if self.reorders else result
 
     def to_coarse(self, fine: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         _, stride, padding, dilation = self.window
         padded = with_margins(fine, padding, padding)
-        return correlate(padded, weight, bias, stride, dilation, self.groups, False, self.last)
+        return correlated(padded, weight, bias, stride, dilation, self.groups, False, self.last)
 
     def to_fine(self, coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, plane: Shape) -> Any:
         if bias is None:
@@ -63,26 +69,39 @@ def _layer(input: torch.Tensor, kernel: torch.Tensor, *settings: Any) -> _Layer:
     else:
         require(not any(extra))
         result = (x.shape[0], weight.shape[0], *window.positions(x.shape))
-    return _Layer(window, int(groups), last, tuple(map(for_torch, result)))
+    return _Layer(window, int(groups), last, tuple(map(for_torch, result)), _has_lines_last(x, weight))
+
+
+def _has_lines_last(x: TensorType, weight: TensorType) -> bool:
+    """Eager convolves a line as an image of one row. Where a size is 1, a contiguous one may pass for channels last."""
+    if x.ndim != 3:
+        return False
+    lines = [x, weight] if x.is_contiguous else [weight]
+    return any(unsqueeze(line, 2).looks_channels_last for line in lines)
 
 
 @composite(aten.convolution.default, internal=True)
 def convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any) -> Any:
-    layer, transposed = _layer(x, weight, *settings), settings[3]
+    layer = _layer(x, weight, *settings)
+    transposed = settings[3]
     require(bias is None or (tuple(bias.shape) == layer.result[1:2] and bias.dtype == x.dtype))
-    return layer.to_fine(x, weight, bias, layer.result[2:]) if transposed else layer.to_coarse(x, weight, bias)
+    result = layer.to_fine(x, weight, bias, layer.result[2:]) if transposed else layer.to_coarse(x, weight, bias)
+    return layer.in_format(result)
 
 
 @composite(aten.convolution_backward.default, internal=True)
 def convolution_backward(
     grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_shape: Sequence[int] | None, *settings: Any
 ) -> tuple[Any, Any, Any]:
-    layer, transposed, wanted = _layer(x, weight, *settings[:-1]), settings[3], settings[-1]
+    layer = _layer(x, weight, *settings[:-1])
+    transposed = settings[3]
+    wanted = settings[-1]
     require(tuple(grad.shape) == layer.result and grad.dtype == x.dtype)
     of_input = of_weight = None
     if wanted[0]:
         plane = tuple(x.shape[2:])
         of_input = layer.to_coarse(grad, weight, None) if transposed else layer.to_fine(grad, weight, None, plane)
+        of_input = layer.in_format(of_input)
     if wanted[1]:
-        of_weight = layer.to_weight(x, grad) if transposed else layer.to_weight(grad, x)
+        of_weight = layer.in_format(layer.to_weight(x, grad) if transposed else layer.to_weight(grad, x))
     return of_input, of_weight, grad.sum([0, *range(2, grad.ndim)]) if wanted[2] else None

@@ -15,12 +15,12 @@ from torchwick.ir.index import Index, Var, locate
 from torchwick.ir.scalar import Scalar, dot, working_dtype
 from torchwick.ir.types import Shape, TensorType, dense_strides
 from torchwick.ops import strides
-from torchwick.ops.own import OwnOp
+from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, primitive
 from torchwick.ops.windows import Setting, Window, formatted
 
 
-@OwnOp
+@PrimitiveOp
 def correlate(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -38,17 +38,28 @@ def correlate(
     return formatted(torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups), last)
 
 
-@OwnOp
+@PrimitiveOp
 def weight_gradient(
     grad: torch.Tensor, x: torch.Tensor, size: Setting, stride: Setting, dilation: Setting, groups: int, last: bool
 ) -> torch.Tensor:
-    weight, zeros = x.new_empty((grad.shape[1], x.shape[1] // groups, *size)), [0] * len(size)
+    weight = x.new_empty((grad.shape[1], x.shape[1] // groups, *size))
+    zeros = [0] * len(size)
     settings = stride, zeros, dilation, False, zeros, groups
     return formatted(aten.convolution_backward(grad, x, weight, None, *settings, [False, True, False])[1], last)
 
 
-def _pixel(places: Sequence[Index], taps: Sequence[Index], stride: Setting, dilation: Setting) -> list[Index]:
+def pixel_at(places: Sequence[Index], taps: Sequence[Index], stride: Setting, dilation: Setting) -> list[Index]:
     return [place * step + tap * gap for place, tap, step, gap in zip(places, taps, stride, dilation)]
+
+
+def pixels_by_channels(at: At) -> Tiling:
+    """For a product whose vectors run along the output channels."""
+    images, channels, *plane = at.type.shape
+    if not plane:
+        row, column = map(at.new_var, (images, channels))
+        return Tiling((), row, column, (row.index, column.index))
+    image, row, column = map(at.new_var, (images, math.prod(plane), channels))
+    return Tiling((image,), row, column, (image.index, column.index, *locate(row.index, plane, dense_strides(plane))))
 
 
 def _indices(variables: Sequence[Var]) -> list[Index]:
@@ -71,7 +82,8 @@ class Correlate:
         stride, dilation, groups, mirrored, _ = settings
         image, channel, *place = at.point
         variables = [at.new_var(size) for size in (x.shape[1] // groups, *weight.shape[2:])]
-        (source, *taps), per_group = _indices(variables), at.type.shape[1] // groups
+        (source, *taps) = _indices(variables)
+        per_group = at.type.shape[1] // groups
         incoming = channel // per_group * variables[0].extent + source
         if mirrored:
             factor = weight[incoming, channel % per_group, *taps]
@@ -79,7 +91,7 @@ class Correlate:
         else:
             factor = weight[channel, source, *taps]
         dtype = working_dtype(x.dtype)
-        total = dot(variables, factor.to(dtype), x[image, incoming, *_pixel(place, taps, stride, dilation)].to(dtype))
+        total = dot(variables, factor.to(dtype), x[image, incoming, *pixel_at(place, taps, stride, dilation)].to(dtype))
         return (total if bias is None else total + bias[[channel]].to(dtype)).to(x.dtype)
 
     @staticmethod
@@ -105,14 +117,16 @@ class WeightGradient:
         stride, dilation, groups, _ = settings
         channel, source, *taps = at.point
         variables = [at.new_var(extent) for extent in (grad.shape[0], *grad.shape[2:])]
-        (image, *place), dtype = _indices(variables), working_dtype(x.dtype)
+        (image, *place) = _indices(variables)
+        dtype = working_dtype(x.dtype)
         incoming = channel // (grad.shape[1] // groups) * at.type.shape[1] + source
-        sample = x[image, incoming, *_pixel(place, taps, stride, dilation)]
+        sample = x[image, incoming, *pixel_at(place, taps, stride, dilation)]
         return dot(variables, grad[image, channel, *place].to(dtype), sample.to(dtype)).to(x.dtype)
 
     @staticmethod
     def tiling(at: At, grad: Operand, x: Operand, size: Setting, *settings: Any) -> Tiling:
-        (channels, *rest), groups = at.type.shape, settings[2]
+        (channels, *rest) = at.type.shape
+        groups = settings[2]
         group, row, column = map(at.new_var, (groups, channels // groups, math.prod(rest)))
         order = [dim - 1 for dim in at.type.order if dim]
         inner = locate(column.index, rest, dense_strides(rest, order))

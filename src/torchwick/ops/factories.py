@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from torchwick.ir.scalar import FLOATS, Number, Scalar, const, value_of
+from torchwick.ir.sizes import known_equal
 from torchwick.ir.symbolic import example_of
 from torchwick.ir.types import CPU, Size, TensorType
 from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, aten, composite, none_negative, primitive, require, require_fits
+from torchwick.ops.table import At, Call, Kind, aten, composite, none_negative, primitive, require
 
 
 def require_plain(
@@ -21,11 +22,10 @@ def require_plain(
     require(layout in (None, torch.strided) and device in (None, CPU) and not pin_memory)
 
 
-def _filled_dtype(value: Number, dtype: torch.dtype | None) -> torch.dtype:
+def _filled_dtype(shape: Sequence[Size], value: Number, dtype: torch.dtype | None) -> torch.dtype:
     """Also declines a value that does not fit the dtype."""
-    dtype = Call(aten.full.default, ([], value), {"dtype": dtype}).probe()
-    require_fits(value, dtype)
-    return dtype
+    is_single = all(known_equal(size, 1) for size in shape)  # such a one may overflow
+    return Call(aten.full.default, ([] if is_single else [2], value), {"dtype": dtype}).probe()
 
 
 @primitive(aten.full.default, kind=Kind.GATHER)
@@ -36,7 +36,7 @@ class Full:
     ) -> TensorType:
         require_plain(**place)
         require(none_negative(*size) and not isinstance(value, complex))
-        return TensorType.dense(_filled_dtype(value, dtype), size)
+        return TensorType.dense(_filled_dtype(size, value, dtype), size)
 
     @staticmethod
     def element(at: At, size: Any, value: Number, **options: Any) -> Scalar:
@@ -57,7 +57,7 @@ class FullLike(Full):
     ) -> TensorType:
         require_plain(**place)
         require(not isinstance(value, complex))
-        return strides.like(x, _filled_dtype(value, dtype or x.dtype), memory_format)
+        return strides.like(x, _filled_dtype(x.shape, value, dtype or x.dtype), memory_format)
 
 
 @primitive(aten.empty_strided.default, kind=Kind.GATHER)
@@ -95,6 +95,7 @@ class Arange:
         dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
         require(step and (end >= start if step > 0 else end <= start))
         require(dtype in FLOATS[:2] or (whole and dtype in (torch.int32, torch.int64)))
+        require(dtype == torch.int64 or abs(start) < 2**53)  # for any other dtype eager counts in float64
         count: Any = (
             (end - start + step - (1 if step > 0 else -1)) // step if whole else math.ceil((end - start) / step)
         )
@@ -102,9 +103,11 @@ class Arange:
 
     @staticmethod
     def element(at: At, start: Any, end: Any, step: Any = 1, **options: Any) -> Scalar:
-        if isinstance(example_of(start), int) and isinstance(example_of(step), int):
+        if type(start) is type(step) is int:
             return value_of(at.point[0] * step + start).to(at.type.dtype)
-        number: Scalar = value_of(at.point[0]).to(torch.float64) * step + start
+        # A symbolic number must not become part of an index, whose arithmetic would wrap around unnoticed.
+        whole = type(example_of(start)) is type(example_of(step)) is int
+        number: Scalar = value_of(at.point[0]).to(torch.int64 if whole else torch.float64) * step + start
         return number.to(at.type.dtype)
 
 
@@ -166,7 +169,9 @@ def linspace(
     require_plain(**place)
     dtype = dtype or torch.get_default_dtype()
     require(dtype in FLOATS[:2] and steps >= 0 and not any(isinstance(bound, complex) for bound in (start, end)))
-    low, high, count = torch.full((), start, dtype=dtype), torch.full((), end, dtype=dtype), torch.arange(steps)
+    low = torch.full((), start, dtype=dtype)
+    high = torch.full((), end, dtype=dtype)
+    count = torch.arange(steps)
     if steps <= 1:
         return torch.full([steps], start, dtype=dtype)
     step = (high - low) / (steps - 1)

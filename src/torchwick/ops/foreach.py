@@ -15,10 +15,20 @@ Tensors = list[torch.Tensor]
 
 _PREFIX = "aten::_foreach_"
 
+
+def _multiply_in_place(x: torch.Tensor, factor: Any) -> None:
+    """Unlike `mul_`, it rounds a number to the dtype of `x` first, as a product does with its left operand."""
+    if x.dtype in FLOATS[2:] and not isinstance(factor, torch.Tensor | complex):
+        x.copy_(torch.mul(factor, x))
+    else:
+        x.mul_(factor)
+
+
 # Those whose ordinary op has another name, or takes its last argument by keyword.
 _IRREGULAR: dict[str, Callable[..., Any]] = {
     "norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
     "powsum": lambda x, order=2, dtype=None: aten.linalg__powsum.default(x, order, dtype=dtype),
+    "mul_": _multiply_in_place,
     "maximum": torch.clamp_min,
     "maximum_": torch.Tensor.clamp_min_,
     "minimum": torch.clamp_max,

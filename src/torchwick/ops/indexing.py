@@ -15,8 +15,8 @@ import torch
 from torchwick.ir.index import Computed, Index
 from torchwick.ir.scalar import Scalar, apply, where
 from torchwick.ir.types import Shape, Size, TensorType
-from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, Operand, aten, primitive, replaced, require, wrap_dim
+from torchwick.ops import primitives, strides
+from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, replaced, require, wrap_dim
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -28,6 +28,13 @@ def clamped_position(value: Scalar, size: Size) -> Index:
 def in_range(indices: torch.Tensor, low: Size, stop: Size) -> torch.Tensor:
     indices = indices.long()
     return ((indices >= low) & (indices < stop)).all()
+
+
+@composite(aten.one_hot.default)
+def one_hot(labels: torch.Tensor, classes: Size = -1) -> torch.Tensor:
+    require(labels.dtype == torch.int64 and classes > 0)
+    primitives.check(in_range(labels, 0, classes))
+    return (labels.unsqueeze(-1) == torch.arange(classes)).to(torch.int64, memory_format=torch.contiguous_format)
 
 
 @primitive(aten.index_select.default, kind=Kind.GATHER)

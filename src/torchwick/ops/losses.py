@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import aten, composite, require
 
@@ -22,8 +22,9 @@ def operands(
 
 
 def _reduced(losses: torch.Tensor, x: torch.Tensor, reduction: int) -> torch.Tensor:
-    require(losses.shape == x.shape)
-    return (losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()).to(x.dtype)
+    require(losses.shape == x.shape and reduction in (NONE, MEAN, SUM))
+    losses = losses.to(x.dtype)  # eager stores them before it reduces them
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
 def weighted(losses: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
@@ -59,7 +60,7 @@ def cross_entropy(
     x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = MEAN
 ) -> torch.Tensor:
     chances, labels = operands(x, target, weight, strides_show=reduction == NONE)
-    own.check(((chances >= 0) & (chances <= 1) & (labels >= 0) & (labels <= 1)).all())
+    primitives.check(((chances >= 0) & (chances <= 1) & (labels >= 0) & (labels <= 1)).all())
     losses = (labels - 1) * (-chances).log1p().clamp(min=-100) - labels * chances.log().clamp(min=-100)
     return _reduced(weighted(losses, weight), x, reduction)
 
@@ -101,7 +102,8 @@ def negative_likelihood(
         if weight is None
         else torch.where(counts, widened(weight).index_select(0, chosen.flatten()).view(chosen.shape), 0)
     )
-    losses, total = torch.where(counts, -scores * weights, 0), weights.sum()
+    losses = torch.where(counts, -scores * weights, 0)
+    total = weights.sum()
     if reduction == NONE and classes:
         return losses.to(x.dtype), x.new_zeros(())
     return (losses.sum() / total if reduction == MEAN else losses.sum()).to(x.dtype), total.to(x.dtype)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
+from torchwick.host.target import AVX512_VNNI, host_has
 from torchwick.ir.scalar import FLOATS, Number, Scalar, dot, working_dtype
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
-from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, composite, primitive, require
+from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, composite, primitive, require, require_accepted
+
+_EXACT_K = 2**24 // 128**2
 
 
 def _product(at: At, left: Operand, right: Operand) -> Scalar:
     *batch, row, column = at.point
-    depth, dtype = at.new_var(left.shape[-1]), working_dtype(left.dtype)
+    depth = at.new_var(left.shape[-1])
+    dtype = working_dtype(left.dtype)
     return dot([depth], left[*batch, row, depth.index].to(dtype), right[*batch, depth.index, column].to(dtype))
 
 
@@ -77,6 +82,7 @@ def conjugate_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 @composite(aten.addmv.default)
 def biased_matrix_vector(bias: torch.Tensor, matrix: torch.Tensor, vector: torch.Tensor, **scales: Any) -> torch.Tensor:
     require(bias.ndim <= 1 and vector.ndim == 1)
+    require_accepted(aten.addmv.default, bias, matrix, vector, **scales)
     return torch.addmm(bias.reshape(-1, 1), matrix, vector[:, None], **scales).view(matrix.shape[0])
 
 
@@ -84,6 +90,16 @@ def biased_matrix_vector(bias: torch.Tensor, matrix: torch.Tensor, vector: torch
 def summed_products(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **scales: Any) -> torch.Tensor:
     require(left.ndim == right.ndim == 3 and len(left) == len(right) and left.dtype.itemsize > 2)
     return torch.addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **scales)
+
+
+@composite(aten._int_mm.default)
+def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """In float32, which is exact for a short enough K. PyTorch's own kernel is quick only with AVX-512 VNNI."""
+    require(left.ndim == right.ndim == 2 and left.dtype == right.dtype == torch.int8 and not host_has(AVX512_VNNI))
+    require(type(left.shape[1]) is int and left.shape[1] == right.shape[0] and left.numel() and right.numel())
+    parts = zip(left.split(_EXACT_K, 1), right.split(_EXACT_K))
+    products: list[torch.Tensor] = [a.float().mm(b.float()).int() for a, b in parts]
+    return functools.reduce(torch.add, products)
 
 
 @composite(aten.linalg_cross.default)

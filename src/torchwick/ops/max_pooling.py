@@ -12,22 +12,22 @@ from torchwick.ir.scalar import working_dtype as working
 from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import Shape, TensorType
 from torchwick.ops import strides
-from torchwick.ops.own import OwnOp
 from torchwick.ops.pooling import pooled_type, pooling_window
+from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, require
 from torchwick.ops.windows import Setting, Window, formatted, with_margins
 
 _MOST_PIXELS = 2**30  # positions are compared as 32-bit numbers
 
 
-@OwnOp
+@PrimitiveOp
 def window_maximum(padded: torch.Tensor, plane: Shape, ceil_mode: bool, last: bool, *window: Setting) -> Any:
     """Max pooling of the `plane` that lies inside the padding."""
     image = padded.narrow(-2, window[2][0], plane[0]).narrow(-1, window[2][1], plane[1])
     return aten.max_pool2d_with_indices(formatted(image, last), *window, ceil_mode)
 
 
-@OwnOp
+@PrimitiveOp
 def route(grad: torch.Tensor, winners: torch.Tensor, plane: Shape, last: bool, *window: Setting) -> torch.Tensor:
     """Each pixel gets the gradient of the windows that it won. The window's size counts windows, not pixels."""
     total = grad.new_zeros((*grad.shape[:-2], math.prod(plane)))
@@ -43,7 +43,8 @@ def _checked(x: TensorType, *settings: Any) -> tuple[Window, TensorType]:
 
 @composite(aten.max_pool2d_with_indices.default, internal=True)
 def max_pool(x: torch.Tensor, *settings: Any) -> Any:
-    window, ceil_mode = _checked(type_of(x), *settings)[0], any(settings[4:])
+    window = _checked(type_of(x), *settings)[0]
+    ceil_mode = any(settings[4:])
     after = [pad + (step - 1) * ceil_mode for pad, step in zip(window.padding, window.stride)]
     padded = with_margins(x, window.padding, after, -math.inf)
     return window_maximum(padded, tuple(x.shape[-2:]), ceil_mode, type_of(x).looks_channels_last, *window)
@@ -51,7 +52,8 @@ def max_pool(x: torch.Tensor, *settings: Any) -> Any:
 
 @composite(aten.max_pool2d_with_indices_backward.default, internal=True)
 def max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *settings: Any) -> Any:
-    (window, pooled), indices = _checked(type_of(x), *settings[:-1]), settings[-1]
+    window, pooled = _checked(type_of(x), *settings[:-1])
+    indices = settings[-1]
     require(tuple(grad.shape) == tuple(indices.shape) == tuple(map(for_torch, pooled.shape)))
     require(grad.dtype == x.dtype and indices.dtype == torch.int64)
     turns, after = [], []
@@ -93,14 +95,15 @@ class WindowMaximum:
 
 
 @primitive(route, kind=Kind.REDUCTION)
-class Route:
+class RouteToWinners:
     @staticmethod
     def rule(call: Call, grad: TensorType, winners: TensorType, plane: Shape, last: bool, *window: Any) -> TensorType:
         return strides.formatted(grad.dtype, (*grad.shape[:-2], *plane), last)
 
     @staticmethod
     def element(at: At, grad: Operand, winners: Operand, plane: Shape, last: bool, *window: Setting) -> Scalar:
-        (*outer, row, column), turns = at.point, [at.new_var(count) for count in window[0]]
+        (*outer, row, column) = at.point
+        turns = [at.new_var(count) for count in window[0]]
         place = [
             (pixel + pad) // step + turn.index for pixel, turn, step, pad in zip((row, column), turns, *window[1:])
         ]

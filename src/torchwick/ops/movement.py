@@ -23,7 +23,6 @@ from torchwick.ops.table import (
     primitive,
     replaced,
     require,
-    require_fits,
     wrap_dim,
 )
 
@@ -109,7 +108,8 @@ class Concatenate:
     @staticmethod
     def element(at: At, parts: Sequence[Operand], dim: int = 0) -> Scalar:
         dim %= at.type.ndim
-        result, start = const(0, at.type.dtype), 0
+        result = const(0, at.type.dtype)
+        start = 0
         for part in parts:
             if part.type.numel:
                 position = at.point[dim] - start
@@ -134,8 +134,7 @@ class Pad:
     def rule(call: Call, x: TensorType, pad: Sequence[Size], value: Number = 0) -> TensorType:
         require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim)
         require(any(amount > 0 for amount in pad) or (x.is_contiguous and not x.looks_channels_last))
-        Call(aten.full_like.default, (x, value), {}).probe()
-        require_fits(value, x.dtype)
+        Call(aten.full.default, ([2], value), {"dtype": x.dtype}).probe()
         shape = list(x.shape)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
             require(shape[dim] + min(before, 0) + min(after, 0) > 0)
@@ -144,7 +143,8 @@ class Pad:
 
     @staticmethod
     def element(at: At, x: Operand, pad: Sequence[Size], value: Number = 0) -> Scalar:
-        point, inside = list(at.point), const(True, torch.bool)
+        point = list(at.point)
+        inside = const(True, torch.bool)
         for dim, before in zip(reversed(range(len(point))), pad[::2]):
             point[dim] -= before
             inside = both(inside, within(point[dim], x.shape[dim]))

@@ -11,7 +11,7 @@ import torch
 from torchwick.ir.scalar import working_dtype
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.movement import contiguous_as
 from torchwick.ops.reductions import moments, widened
 from torchwick.ops.table import aten, composite, require
@@ -113,7 +113,7 @@ def in_batch_format(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 def _move_towards(running: torch.Tensor | None, seen: torch.Tensor, momentum: float) -> None:
     """As in eager, autograd's version counter does not see this write."""
     if running is not None:
-        own.data(running).copy_(seen.detach() * momentum + widened(running) * (1 - momentum))
+        primitives.data(running).copy_(seen.detach() * momentum + widened(running) * (1 - momentum))
 
 
 @composite(aten.native_batch_norm.default)
@@ -138,7 +138,8 @@ def batch_norm(
     else:
         require(running_mean is not None)
         assert running_mean is not None and running_variance is not None
-        variance, centre = widened(running_variance), running_mean
+        variance = widened(running_variance)
+        centre = running_mean
     scale = (variance + eps).rsqrt()
     gain = affine(scale, weight, None, -1)
     result = in_batch_format(x, affine(widened(x), gain, affine(-centre * gain, None, bias, -1), per_channel(x)))

@@ -16,10 +16,10 @@ from torchwick.ir.index import combine
 from torchwick.ir.scalar import Scalar, const, where, within
 from torchwick.ir.types import Shape, TensorType, dense_strides
 from torchwick.ops import strides
-from torchwick.ops.correlation import correlate
-from torchwick.ops.own import OwnOp
+from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import At, Call, Kind, Operand, primitive
 from torchwick.ops.windows import Setting, Window, formatted, with_margins
+from torchwick.ops.winograd import correlated
 
 Spans = Sequence[Sequence[tuple[int, int]]]  # for each dimension, the first phase and the count of each run
 
@@ -60,7 +60,9 @@ def spread(x: torch.Tensor, weight: torch.Tensor, window: Window, groups: int, p
     # The result has at most this many more places than `x` has pixels.
     more = [(gap * (size - 1) + step - 1 - 2 * pad) // step for size, step, pad, gap in zip(*window)]
     after = [max(0, *(extra + run.start + run.reach for run in side)) for extra, side in zip(more, runs)]
-    padded, ones, is_strided = with_margins(x, before, after), [1] * len(plane), max(window.stride) > 1
+    padded = with_margins(x, before, after)
+    ones = [1] * len(plane)
+    is_strided = max(window.stride) > 1
     parts = []
     for choice in itertools.product(*runs):
         pixels, taps = padded, weight
@@ -71,7 +73,7 @@ def spread(x: torch.Tensor, weight: torch.Tensor, window: Window, groups: int, p
         places = range(2, weight.ndim)
         taps = taps.permute(0, 1, *range(weight.ndim, taps.ndim), *places).flatten(1, weight.ndim - 1)
         gaps = [run.gap for run in choice]
-        parts.append(correlate(pixels, taps, None, ones, gaps, groups, True, last and not is_strided))
+        parts.append(correlated(pixels, taps, None, ones, gaps, groups, True, last and not is_strided))
     spans = [[run[:2] for run in side] for side in runs]
     return interleave(parts, spans, window.stride, plane, last) if is_strided else parts[0]
 
@@ -81,7 +83,7 @@ def _channels(part: Any, spans: Spans) -> int:
     return channels
 
 
-@OwnOp
+@PrimitiveOp
 def interleave(parts: Sequence[torch.Tensor], spans: Spans, stride: Setting, plane: Shape, last: bool) -> torch.Tensor:
     """There is one part for each choice of runs. Its channels are pairs of a channel and a phase."""
     images, _, *places = parts[0].shape

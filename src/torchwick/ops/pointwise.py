@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import math
@@ -10,8 +11,8 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
-from torchwick.ir.scalar import DTYPES, FLOATS, Number, Scalar, apply, call, const, where, working_dtype
+from torchwick.host import torch_private
+from torchwick.ir.scalar import DTYPES, FLOATS, INTEGERS, Number, Scalar, apply, call, const, where, working_dtype
 from torchwick.ir.sizes import known_equal
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
@@ -30,27 +31,42 @@ from torchwick.ops.table import (
     miniature,
     primitive,
     require,
-    require_fits,
+    require_accepted,
 )
 
 _NUMBER = TensorType.dense(torch.float64, ())
+_NARROW_INTEGERS = frozenset(INTEGERS) - {torch.int64}
 WIDE_DTYPES = DTYPES - {torch.bfloat16, torch.float16}  # for formulas whose steps eager rounds one by one
+
+
+class Rounding(enum.Enum):
+    """Which of its arguments eager rounds to 16 bits beside such a tensor. The others keep float32 precision."""
+
+    OPERANDS = enum.auto()  # the tensors and the required numbers
+    EVERYTHING = enum.auto()
+    TENSORS = enum.auto()
+    ALL_BUT_A_FACTOR = enum.auto()  # which is a second operand that is a number, or has one element
+
+    def spares(self, position: int, operand: Any) -> bool:
+        is_number = not isinstance(operand, Operand)
+        if self is Rounding.ALL_BUT_A_FACTOR:
+            return position == 1 and (is_number or known_equal(operand.type.numel, 1))
+        return self is Rounding.TENSORS and is_number
 
 
 def pointwise(
     *ops: Any,
     compares: bool = False,
     dtypes: Collection[torch.dtype] = DTYPES,
-    unrounded_numbers: bool = False,
+    rounding: Rounding = Rounding.OPERANDS,
     follows_last: bool = False,
     precondition: Callable[..., torch.Tensor | None] | None = None,
 ) -> Callable[[Definition], Definition]:
     """Registers a formula. Its tensors and its required numbers arrive as scalars of the promoted dtype.
 
-    dtypes             the promoted dtypes that the formula is right for
-    compares           promotion goes by the operands, not the result
-    unrounded_numbers  a Python number keeps float32 precision beside a 16-bit tensor
-    follows_last       the last tensor, not the first, has most say in the result's strides
+    dtypes        the promoted dtypes that the formula is right for
+    compares      promotion goes by the operands, not the result
+    follows_last  the last tensor, not the first, has most say in the result's strides
     """
 
     def register(formula: Definition) -> Definition:
@@ -64,11 +80,8 @@ def pointwise(
             common = common_dtype(dtype, args)
             require(common in dtypes)
             require(not any(isinstance(arg, complex) for arg in (*args, *kwargs.values())))
-            for option in (*args[required:], *kwargs.values()):
-                require_fits(option, common)
-            if precondition and type(args[1]) is Symbolic and not common.is_floating_point:
-                require_fits(args[1], common)
-                require(args[1] != 0)  # a divisor, of which the probe tried only the example
+            if common in _NARROW_INTEGERS:
+                _require_no_wrap(common, args[required:], args[1] if precondition else None)
             numbers = [_NUMBER for arg in args[:required] if not isinstance(arg, TensorType)]
             tensors = [converted(arg, common) for arg in args if isinstance(arg, TensorType)]
             return strides.elementwise(dtype, (tensors[::-1] if follows_last else tensors) + numbers)
@@ -77,18 +90,31 @@ def pointwise(
             common = common_dtype(at.type.dtype, tuple(arg.type if isinstance(arg, Operand) else arg for arg in args))
             working = working_dtype(common)
 
-            def operand(position: int, arg: Any) -> Any:
-                if isinstance(arg, Operand):
-                    return arg[at.point].to(common).to(working)
-                return const(arg, working if unrounded_numbers else common).to(working) if position < required else arg
+            def option(arg: Any) -> Any:
+                is_rounded = rounding is Rounding.EVERYTHING and working != common
+                return const(arg, common).to(working) if is_rounded else arg
 
-            result: Scalar = formula(*map(operand, range(len(args)), args), **kwargs)
+            def operand(position: int, arg: Any) -> Any:
+                precision = working if rounding.spares(position, arg) else common
+                if isinstance(arg, Operand):
+                    return arg[at.point].to(precision).to(working)
+                return const(arg, precision).to(working) if position < required else option(arg)
+
+            options = {name: option(arg) for name, arg in kwargs.items()}
+            result: Scalar = formula(*map(operand, range(len(args)), args), **options)
             return result.to(at.type.dtype)
 
         PRIMITIVES.update(dict.fromkeys(ops, Primitive(Kind.POINTWISE, rule, element, precondition=precondition)))
         return formula
 
     return register
+
+
+def _require_no_wrap(dtype: torch.dtype, bounds: tuple[Any, ...], divisor: Any) -> None:
+    """Eager may saturate a bound that does not fit. A large divisor may wrap around to zero."""
+    limits = torch.iinfo(dtype)
+    require(all(limits.min <= bound <= limits.max for bound in bounds if isinstance(bound, int | Symbolic)))
+    require(type(divisor) is not Symbolic or abs(divisor) < 2**limits.bits)
 
 
 def converted(type: TensorType, dtype: torch.dtype) -> TensorType:
@@ -114,14 +140,16 @@ def is_nan(x: Scalar) -> Scalar:
 # Arithmetic
 
 
-@pointwise(*_variants("add"))
-def add(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
-    return a + (b if known_equal(alpha, 1) else b * alpha)
+@pointwise(*_variants("add"), rounding=Rounding.EVERYTHING)
+def add(a: Scalar, b: Scalar, alpha: Scalar | Number = 1) -> Scalar:
+    if known_equal(alpha, 1):
+        return a + b
+    return vmath.fma(b, alpha, a) if a.dtype in FLOATS else a + b * alpha
 
 
-@pointwise(*_variants("sub"))
-def sub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
-    return a - (b if known_equal(alpha, 1) else b * alpha)
+@pointwise(*_variants("sub"), rounding=Rounding.EVERYTHING)
+def sub(a: Scalar, b: Scalar, alpha: Scalar | Number = 1) -> Scalar:
+    return a - b if known_equal(alpha, 1) else add(a, -b, alpha)
 
 
 @composite(aten.rsub.Tensor)
@@ -129,12 +157,12 @@ def subtract_from(a: torch.Tensor, b: torch.Tensor, *, alpha: Number = 1) -> tor
     return torch.sub(b, a, alpha=alpha)
 
 
-@pointwise(aten.rsub.Scalar)
-def rsub(a: Scalar, b: Scalar, alpha: Number = 1) -> Scalar:
+@pointwise(aten.rsub.Scalar, rounding=Rounding.EVERYTHING)
+def rsub(a: Scalar, b: Scalar, alpha: Scalar | Number = 1) -> Scalar:
     return sub(b, a, alpha)
 
 
-@pointwise(*_variants("mul"), unrounded_numbers=True)
+@pointwise(*_variants("mul"), rounding=Rounding.ALL_BUT_A_FACTOR)
 def mul(a: Scalar, b: Scalar) -> Scalar:
     return a * b
 
@@ -161,7 +189,7 @@ def remainder(a: Scalar, b: Scalar) -> Scalar:
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
-@pointwise(aten.floor_divide.default, unrounded_numbers=True, precondition=_divisor_is_nonzero)
+@pointwise(aten.floor_divide.default, rounding=Rounding.ALL_BUT_A_FACTOR, precondition=_divisor_is_nonzero)
 def floor_divide(a: Scalar, b: Scalar) -> Scalar:
     rest = fmod(a, b)
     borrow = _signs_differ(rest, b).to(a.dtype)
@@ -174,7 +202,7 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
     return where(b.eq(0), a / b, where(near.eq(0), apply("copysign", 0, a / b), whole))
 
 
-@pointwise(*_variants("div"), unrounded_numbers=True)
+@pointwise(*_variants("div"), rounding=Rounding.ALL_BUT_A_FACTOR)
 @pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, dtypes=WIDE_DTYPES, precondition=_divisor_is_nonzero)
 def div(a: Scalar, b: Scalar, *, rounding_mode: str | None = None) -> Scalar:
     if rounding_mode == "floor":
@@ -217,7 +245,7 @@ def addcdiv(x: Scalar, a: Scalar, b: Scalar, *, value: Number = 1) -> Scalar:
     return x + a * value / b
 
 
-@pointwise(*_variants("lerp"), dtypes=FLOATS, unrounded_numbers=True)
+@pointwise(*_variants("lerp"), dtypes=FLOATS, rounding=Rounding.TENSORS)
 def lerp(start: Scalar, end: Scalar, weight: Scalar) -> Scalar:
     near_start = abs(weight) < 0.5
     return vmath.fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end))
@@ -331,6 +359,7 @@ def masked_fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor | Numbe
     if isinstance(value, torch.Tensor):
         require(value.ndim == 0 and value.dtype == x.dtype)
     else:
+        require_accepted(aten.masked_fill.Scalar, x, mask, value)
         value = torch.full((), value, dtype=x.dtype)
     require(mask.dtype == torch.bool)
     return torch.where(mask, value, x).clone(memory_format=torch.contiguous_format)

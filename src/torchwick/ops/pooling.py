@@ -64,7 +64,8 @@ def _averaged(
     if divisor is not None:
         return total / divisor
     for position, length, width, step, pad, _ in zip(place, shape[-2:], *window):
-        start, margin = value_of(position * step - pad), pad if count_padding else 0
+        start = value_of(position * step - pad)
+        margin = pad if count_padding else 0
         count = apply("min", start + width, length + margin) - apply("max", start, -margin)
         total = total / count.to(total.dtype)
     return total
@@ -83,7 +84,9 @@ class AdaptiveAveragePool:
 
     @staticmethod
     def element(at: At, x: Operand, plane: Setting) -> Scalar:
-        taps, inside, counts = [], TRUE, []
+        taps = []
+        inside = TRUE
+        counts = []
         pixel: list[Index] = []
         for place, length, bins in zip(at.point[-2:], x.shape[-2:], plane):
             start, stop = _bin(place, length, bins)
@@ -123,7 +126,9 @@ class AdaptiveAveragePoolBackward:
 
     @staticmethod
     def element(at: At, grad: Operand, x: Operand) -> Scalar:
-        variables, holds, counts = [], TRUE, []
+        variables = []
+        holds = TRUE
+        counts = []
         place: list[Index] = []
         for pixel, length, bins in zip(at.point[-2:], x.shape[-2:], grad.shape[-2:]):
             variables.append(at.new_var(1 if length % bins == 0 else bins // length + 2))

@@ -13,7 +13,7 @@ from torchwick.ir.index import Index
 from torchwick.ir.scalar import FLOATS, Scalar, apply, value_of
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size, TensorType
-from torchwick.ops import own, strides
+from torchwick.ops import primitives, strides
 from torchwick.ops.indexing import clamped_position
 from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, require, wrap_dim
 
@@ -41,7 +41,8 @@ def narrow_copy(x: torch.Tensor, dim: int, start: Size, length: Size) -> torch.T
 def _scattering(op: Any, view: Callable[..., torch.Tensor]) -> None:
     @composite(op)
     def scatter(x: torch.Tensor, source: torch.Tensor, *where: Any) -> Any:
-        whole, region = type_of(x), view(x, *where)
+        whole = type_of(x)
+        region = view(x, *where)
         require(
             whole.is_dense
             and not whole.offset
@@ -50,7 +51,7 @@ def _scattering(op: Any, view: Callable[..., torch.Tensor]) -> None:
             and x.dtype == source.dtype
         )
         require(not type_of(region).may_overlap)
-        return own.overwrite(x, source, region.stride(), region.storage_offset() - x.storage_offset())
+        return primitives.overwrite(x, source, region.stride(), region.storage_offset() - x.storage_offset())
 
 
 _scattering(aten.select_scatter.default, aten.select.int)
@@ -93,6 +94,7 @@ def take(x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 @composite(aten.roll.default)
 def roll(x: torch.Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> torch.Tensor:
     require(shifts and len(shifts) == max(len(dims), 1))
+    require(all(-(2**62) < shift < 2**62 for shift in shifts))  # only a remainder reaches the kernel
     if not x.numel():
         return x.clone()
     if not dims:
@@ -132,7 +134,9 @@ def pixel_shuffle(x: torch.Tensor, scale: int) -> torch.Tensor:
 @composite(aten.pixel_unshuffle.default)
 def pixel_unshuffle(x: torch.Tensor, scale: int) -> torch.Tensor:
     require(x.ndim >= 3 and scale > 0 and x.numel() and x.shape[-2] % scale == x.shape[-1] % scale == 0)
-    channels, height, width = x.shape[-3], x.shape[-2] // scale, x.shape[-1] // scale
+    channels = x.shape[-3]
+    height = x.shape[-2] // scale
+    width = x.shape[-1] // scale
     return _regrouped(x, (channels, height, scale, width, scale), (0, 2, 4, 1, 3), (channels * scale**2, height, width))
 
 
@@ -164,7 +168,8 @@ def _edge_padding(op: Any, rank: int, reflects: bool) -> None:
         def element(at: At, x: Operand, pad: Sequence[Size]) -> Scalar:
             point = list(at.point)
             for dim, before in zip(range(-1, -rank - 1, -1), pad[::2]):
-                position, last = value_of(point[dim] - before), x.shape[dim] - 1
+                position = value_of(point[dim] - before)
+                last = x.shape[dim] - 1
                 point[dim] = clamped_position(last - abs(last - abs(position)) if reflects else position, last + 1)
             return x[point]
 

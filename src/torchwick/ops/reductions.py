@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from torchwick.ir.index import ZERO, Point, Var, combine
-from torchwick.ir.scalar import FLOATS, Number, Scalar, reduce, value_of, where, working_dtype
+from torchwick.ir.scalar import FLOATS, INTEGERS, Number, Scalar, reduce, value_of, where, working_dtype
 from torchwick.ir.types import TensorType, dense_strides
 from torchwick.ops.table import (
     PRIMITIVES,
@@ -26,6 +27,8 @@ from torchwick.ops.table import (
 )
 
 Dims = int | list[int] | None
+
+_MOST_CANDIDATES = 8
 
 
 def reduced_dims(ndim: int, dims: Dims) -> list[int]:
@@ -109,16 +112,30 @@ def _count(x: torch.Tensor, dims: Dims) -> int:
 def mean(
     x: torch.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    x = x.to(dtype or x.dtype)
-    return (widened(x).sum(dims, keepdim) / _count(x, dims)).to(x.dtype)
+    dtype = dtype or x.dtype
+    require(dtype in FLOATS)
+    return (x.to(working_dtype(dtype)).sum(dims, keepdim) / _count(x, dims)).to(dtype)
 
 
-def moments(x: torch.Tensor, dims: Dims, correction: Number = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """The variance and the mean, with the reduced dimensions kept. Two passes, since one would cancel badly."""
-    require(_count(x, dims) > max(correction, 0))
-    centre = mean(x, dims, True)
+def _exact_mean(x: torch.Tensor, dims: Dims) -> torch.Tensor:
+    """With the reduced dimensions kept. Equal values must give that very value, or a norm would magnify the error."""
+    if x.dtype != torch.float64:
+        return (x.sum(dims, True, dtype=torch.float64) / _count(x, dims)).to(x.dtype)
+    rough = mean(x, dims, True)
+    return torch.where(rough.abs() < math.inf, rough + mean(x - rough, dims, True), rough)
+
+
+def _variance(x: torch.Tensor, centre: torch.Tensor, dims: Dims, correction: Number) -> torch.Tensor:
+    """From a second pass, since the sums of one would cancel badly."""
+    require(_count(x, dims) > correction and _count(x, dims) > 0)
     deviation = centre - x  # were it the norms' own `x - centre`, it would need a buffer whenever this result has one
-    return (deviation * deviation).sum(dims, True) / (_count(x, dims) - correction), centre
+    return (deviation * deviation).sum(dims, True) / (_count(x, dims) - correction)
+
+
+def moments(x: torch.Tensor, dims: Dims) -> tuple[torch.Tensor, torch.Tensor]:
+    """The variance and the mean that a norm needs, with the reduced dimensions kept."""
+    centre = _exact_mean(x, dims)
+    return _variance(x, centre, dims, 0), centre
 
 
 def _spread(op: Any, *, root: bool, with_mean: bool) -> None:
@@ -126,7 +143,8 @@ def _spread(op: Any, *, root: bool, with_mean: bool) -> None:
     def spread(x: torch.Tensor, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False) -> Any:
         require(x.dtype in FLOATS)
         # Eager accumulates these in float64.
-        variance, centre = moments(x.double(), dims, 1 if correction is None else correction)
+        centre = _exact_mean(x, dims) if x.dtype == torch.float64 else mean(x.double(), dims, True)
+        variance = _variance(x.double(), centre, dims, 1 if correction is None else correction)
         shape = x.sum(dims, keepdim).shape
         results = [part.view(shape).to(x.dtype) for part in (variance.sqrt() if root else variance, centre)]
         return tuple(results) if with_mean else results[0]
@@ -178,7 +196,7 @@ def count_nonzero(x: torch.Tensor, dims: Dims = None) -> torch.Tensor:
 def nansum(
     x: torch.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    require(x.dtype in FLOATS)
+    require(x.dtype in FLOATS and dtype in (None, *FLOATS))
     return torch.where(x != x, 0, x).sum(dims, keepdim, dtype=dtype)
 
 
@@ -203,3 +221,13 @@ class RunningSum:
         """The term to add here, in the dtype of the running total."""
         term = x[at.point].to(at.type.dtype)
         return term.to(torch.float64 if term.dtype == torch.float32 else working_dtype(term.dtype))
+
+
+@composite(aten.isin.Tensor_Tensor)
+def is_among(elements: torch.Tensor, tests: torch.Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """For a few candidates, such as the tokens that end a text."""
+    count = tests.numel()
+    require(elements.dtype == tests.dtype != torch.bool and type(count) is int and 0 < count <= _MOST_CANDIDATES)
+    require(elements.dtype in (*FLOATS, *INTEGERS) and not assume_unique)
+    found = functools.reduce(torch.logical_or, [elements == test for test in tests.reshape(-1).unbind()])
+    return (~found if invert else found).contiguous()

@@ -16,7 +16,19 @@ from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.ops import strides
 from torchwick.ops.indexing import INDEX_DTYPES, AdvancedIndex, arrangement, clamped_position, in_range
 from torchwick.ops.reductions import widened
-from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, replaced, require, wrap_dim
+from torchwick.ops.table import (
+    At,
+    Call,
+    Kind,
+    Operand,
+    aten,
+    composite,
+    primitive,
+    replaced,
+    require,
+    require_accepted,
+    wrap_dim,
+)
 
 
 class Scattering(NamedTuple):
@@ -69,7 +81,7 @@ class IndexPut:
 
 def _along_dimension(adds: bool, *ops: Any) -> None:
     @primitive(*ops, kind=Kind.SCATTER)
-    class Scatter:
+    class ScatterAlong:
         @staticmethod
         def rule(call: Call, x: TensorType, dim: int, indices: TensorType, source: Any) -> TensorType:
             _require_plain(x, source, adds)
@@ -79,8 +91,8 @@ def _along_dimension(adds: bool, *ops: Any) -> None:
             if isinstance(source, TensorType):
                 require(source.ndim == x.ndim and all(a <= b for a, b in zip(indices.shape, source.shape)))
             else:
-                Call(aten.full_like.default, (x, source), {}).probe()
-                require(type(source) in (bool, int, float))
+                Call(aten.full.default, ([2], source), {"dtype": x.dtype}).probe()
+                require(not isinstance(source, complex))
             return x.contiguous()
 
         @staticmethod
@@ -110,6 +122,7 @@ def _by_slices(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.T
 @composite(aten.index_add.default)
 def index_add(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, *, alpha: Number = 1) -> Any:
     require(indices.dtype in INDEX_DTYPES)
+    require_accepted(aten.add.Tensor, source, source, alpha=alpha)
     return _by_slices(x, dim, indices, source if alpha == 1 else source * alpha, adds=True)
 
 

@@ -80,7 +80,8 @@ def digamma(narrow: Scalar) -> Scalar:
     """Stirling's series ten steps up, where it is exact to float64, and the reflection formula below zero."""
     x = narrow.to(torch.float64)
     positive = where(x < 0, 1 - x, x)
-    far, series = positive + 10, const(0, x.dtype)
+    far = positive + 10
+    series = const(0, x.dtype)
     for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
         series = (series + coefficient) / (far * far)
     total = vmath.log(far) - 0.5 / far - series - 1 / positive

@@ -7,22 +7,24 @@ types, or its exception, from eager's own kernel, and later runs on that kernel.
 from __future__ import annotations
 
 import enum
-import math
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from torchwick import torch_private
+from torchwick.host import torch_private
 from torchwick.ir import scalar
-from torchwick.ir.graph import map_leaves
+from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.index import ZERO, Index, Point, Var
 from torchwick.ir.scalar import Scalar
-from torchwick.ir.symbolic import Symbolic, example_of
+from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.symint import TORCH_NUMBERS, from_torch, type_of
 from torchwick.ir.types import CPU, Shape, Size, TensorType
+from torchwick.ops.domains import guard_domain
 
-aten: Any = torch.ops.aten
+aten: Any = torch_private.aten
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -35,6 +37,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()  # its element holds one `dot`
     ATTENTION = enum.auto()
     SCAN = enum.auto()
+    QUANTIZE = enum.auto()  # makes one record of words from each group of its operand
     SCATTER = enum.auto()  # copies its first operand, and writes to the copy at computed positions
     EFFECT = enum.auto()  # a write or a check
 
@@ -56,35 +59,52 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def probe(self) -> torch.dtype:
-        """The result's dtype, from eager's kernel on one-element tensors: exact, and no promotion table to keep."""
-        args, kwargs = map_leaves(Symbolic, example_of, (self.args, self.kwargs))
+        """The result's dtype, from eager's kernel on tiny tensors: exact, and no promotion table to keep.
+
+        It leaves guards that keep each symbolic number among the values that the kernel accepts.
+        """
+        with torch_private.dispatch_disabled():
+            arguments = map_leaves(TensorType, miniature, (self.args, self.kwargs))
+        dtype = self._try(arguments, {})
+        if dtype is None:
+            raise Declined
+        dtypes = {dtype, *(type.dtype for type in leaves(TensorType, self[1:]))}
+        for number in dict.fromkeys(leaves(Symbolic, arguments)):
+            guard_domain(number, functools.partial(self._accepts, arguments, number), dtypes)
+        return dtype
+
+    def _accepts(self, arguments: Any, number: Symbolic, value: Any) -> bool:
+        return self._try(arguments, {number: value}) is not None
+
+    def _try(self, arguments: Any, values: dict[Symbolic, Any]) -> torch.dtype | None:
+        args, kwargs = map_leaves(Symbolic, lambda number: values.get(number, number.example), arguments)
         try:
             with torch_private.dispatch_disabled():
-                args, kwargs = map_leaves(TensorType, miniature, (args, kwargs))
                 dtype: torch.dtype = self.op(*args, **kwargs).dtype
-        except Exception as error:
-            raise Declined from error
+        except Exception:
+            return None
         return dtype
 
 
-def require_fits(number: Any, dtype: torch.dtype) -> None:
-    """Eager rejects a number that overflows the dtype, but a probe tries only the example of a symbolic one."""
-    if type(number) is Symbolic and type(number.example) is not bool and dtype not in (torch.bool, torch.float64):
-        limits: Any = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        if type(number.example) is float or limits.max < 2**63 - 1:
-            require(limits.min <= number <= limits.max or (dtype.is_floating_point and abs(number) == math.inf))
+def require_accepted(op: Any, *args: Any, **kwargs: Any) -> None:
+    """For a decomposition whose parts would take numbers that the op itself refuses."""
+    arguments = map_leaves(TORCH_NUMBERS, from_torch, map_leaves(torch.Tensor, type_of, (args, kwargs)))
+    Call(op, *arguments).probe()
 
 
 def miniature(type: TensorType) -> torch.Tensor:
-    return torch.ones([min(size, 1) for size in type.shape], dtype=type.dtype, device=CPU)
+    """Some kernels skip their checks for a single element, so a larger tensor keeps more than one."""
+    return torch.ones([2 if size > 1 else int(size) for size in type.shape], dtype=type.dtype, device=CPU)
 
 
 class Operand:
     """A tensor argument as an element function sees it: index it to get an expression."""
 
     def __init__(self, type: TensorType, read: Callable[[Point], Scalar]) -> None:
-        self.type, self._read = type, read
-        self.dtype, self.shape = type.dtype, type.shape
+        self.type = type
+        self._read = read
+        self.dtype = type.dtype
+        self.shape = type.shape
 
     def __getitem__(self, point: Sequence[Index]) -> Scalar:
         """The element at `point`, broadcasting as PyTorch does."""

@@ -64,7 +64,8 @@ def _regrouped_strides(x: TensorType, shape: Shape) -> Shape:
             runs[-1][0] *= size
         else:
             runs.append([size, stride])
-    pending, strides = list(shape), []
+    pending = list(shape)
+    strides = []
     for length, step in runs:
         covered = 1
         while pending and (covered < length or pending[-1] == 1):
@@ -134,7 +135,8 @@ def expand(x: TensorType, size: Sequence[Size], *, implicit: bool = False) -> Te
             strides[dim] = shape[dim + 1] * strides[dim + 1]
         if size[dim] not in (-1, shape[dim]):
             require(shape[dim] == 1 and size[dim] >= 0)
-            shape[dim], strides[dim] = size[dim], 0
+            shape[dim] = size[dim]
+            strides[dim] = 0
     return x.viewed(shape, strides)
 
 
@@ -187,7 +189,8 @@ def diagonal(x: TensorType, offset: int = 0, first: int = 0, second: int = 1) ->
 def unfold(x: TensorType, dim: int, size: Size, step: Size) -> TensorType:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and 0 <= size <= x.shape[dim] and step > 0)
-    count, stride = (x.shape[dim] - size) // step + 1, x.strides[dim]
+    count = (x.shape[dim] - size) // step + 1
+    stride = x.strides[dim]
     return x.viewed((*replaced(x.shape, dim, count), size), (*replaced(x.strides, dim, stride * step), stride))
 
 

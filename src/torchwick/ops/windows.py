@@ -68,7 +68,8 @@ class Window(NamedTuple):
         """Variables over the window at `at`, the input pixel that they pick, and whether it is inside `x`."""
         rank = len(self.size)
         taps = [at.new_var(size) for size in self.size]
-        pixel, inside = [], TRUE
+        pixel = []
+        inside = TRUE
         for tap, place, length, _, stride, padding, dilation in zip(taps, at.point[-rank:], x.shape[-rank:], *self):
             pixel.append(place * stride + tap.index * dilation - padding)
             inside = both(inside, within(pixel[-1], length))
@@ -76,10 +77,14 @@ class Window(NamedTuple):
 
     def cover(self, at: At, places: Shape) -> Cover:
         """The reverse of `sweep`, which lets a gradient be gathered instead of scattered."""
-        variables, place, tap, holds = [], [], [], TRUE
+        variables = []
+        place = []
+        tap = []
+        holds = TRUE
         for pixel, count, size, stride, padding, dilation in zip(at.point[-len(self.size) :], places, *self):
             variables.append(at.new_var((size + stride - 1) // stride if dilation == 1 else size))
-            turn, position = variables[-1].index, pixel + padding
+            turn = variables[-1].index
+            position = pixel + padding
             if dilation == 1:
                 place.append(position // stride - turn)
                 tap.append(position % stride + turn * stride)

@@ -8,11 +8,11 @@ from typing import Any
 
 from torchwick.ir.graph import Graph, Node, leaves
 from torchwick.ir.symbolic import Scope, Symbolic, substituted
-from torchwick.ops import own
+from torchwick.ops import primitives
 
 
 def solve_equalities(graph: Graph) -> dict[Symbolic, Any]:
-    """Values for the entry symbols that guards tie to others. With those put in, equal sizes are spelled alike."""
+    """Values for the entry symbols that guards tie to others. With those put in, equal sizes are written alike."""
     solved: dict[Symbolic, Any] = {}
     entry = set(graph.outer_symbols)
     for scope in {symbol.scope for symbol in entry}:
@@ -75,10 +75,11 @@ def with_early_checks(graph: Graph, inner: set[Symbolic]) -> Graph:
     A scope reports a condition only once, so code may rest on it well before the place where it was first assumed.
     """
     facts = [fact for scope in {symbol.scope for symbol in inner} for fact in scope.facts if fact.symbols & inner]
-    waiting = {fact: Node(own.assume, (fact, fact.text), {}, None) for fact in facts}
-    movable = [node for node in graph.nodes if node.op is own.assume and type(node.args[0]) is Symbolic]
+    waiting = {fact: Node(primitives.assume, (fact, fact.text), {}, None) for fact in facts}
+    movable = [node for node in graph.nodes if node.op is primitives.assume and type(node.args[0]) is Symbolic]
     waiting |= {node.args[0]: node for node in movable}
-    bound, nodes = set(graph.outer_symbols), list[Node]()
+    bound = set(graph.outer_symbols)
+    nodes = list[Node]()
     for node in graph.nodes:
         nodes += [waiting.pop(fact) for fact in list(waiting) if fact.symbols <= bound]
         if node not in movable:

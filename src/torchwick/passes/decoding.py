@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchwick.dispatch.dispatcher import Args, Dispatcher, Handler, Kwargs, Route
+from torchwick.dispatch.dispatcher import Dispatcher, Route
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.inference import covers
 from torchwick.ir.sizes import known_equal
 from torchwick.ir.symint import for_torch
@@ -35,10 +36,10 @@ def _by_reductions(query: Any, key: Any, value: Any, *, mask: Any, scale: float)
     grouped = widened(query).view(query.shape[0], key.shape[1], -1, 1, query.shape[3])
     scores = (grouped * widened(key).unsqueeze(2)).sum(-1).flatten(1, 2).unsqueeze(2) * scale
     scores = scores if mask is None else scores + widened(mask)
-    peak = scores.amax(-1, True)
-    peak = torch.where(peak == -math.inf, 0, peak)  # as in eager, a query that may see no key gets zeros
-    weights = (scores - peak).exp()
+    row_max = scores.amax(-1, True)
+    row_max = torch.where(row_max == -math.inf, 0, row_max)  # as in eager, a query that may see no key gets zeros
+    weights = (scores - row_max).exp()
     total = weights.sum(-1, True)
     total = torch.where(total == 0, 1, total)
     mixed = (weights.view(*grouped.shape[:3], -1, 1) * widened(value).unsqueeze(2)).sum(3).view(query.shape)
-    return shaped_like(query, mixed / total), (peak + total.log()).view(query.shape[0], 1, -1).transpose(1, 2)
+    return shaped_like(query, mixed / total), (row_max + total.log()).view(query.shape[0], 1, -1).transpose(1, 2)

@@ -3,32 +3,50 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch import schema
-from torchwick.dispatch.custom_gradient import CustomGradient
 from torchwick.dispatch.decomposing import Lowering
-from torchwick.dispatch.dispatcher import Args, Kwargs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.functionalizing import Functionalizing
+from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.dispatch.inference import covers
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Unsupported
+from torchwick.host import dump, torch_private
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.printer import format_graph
+from torchwick.ir.regions import CustomBackward
 from torchwick.ir.symbolic import Symbolic, substituted
 from torchwick.ir.types import TensorType
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import solve_equalities
+from torchwick.passes.cse_dce import merge_duplicates, remove_unused
 from torchwick.passes.decoding import SingleQueries
 from torchwick.passes.masks import MasksAsBits
-from torchwick.passes.redundancy import merge_duplicates, remove_unused
 from torchwick.passes.summing import SumsInParts
+
+# Each op passes through these in turn, in one retrace of the graph.
+REWRITES: dict[str, Callable[[Any], Any]] = {
+    "masks as bits": MasksAsBits,
+    "single queries": SingleQueries,
+    "functionalize": Functionalizing,
+    "decompose": Lowering,
+    "sums in parts": SumsInParts,
+}
+# And the whole graph through these.
+PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "rewrites": lambda graph: _retrace(graph),
+    "cse": merge_duplicates,
+    "dce": remove_unused,
+}
 
 
 def lower(graph: Graph) -> Graph:
@@ -37,7 +55,9 @@ def lower(graph: Graph) -> Graph:
     if not all(size.symbols.issubset(graph.outer_symbols) for size in sizes):
         raise Unsupported("the layout of an input depends on a symbol that the graph is not given")
     with torch.inference_mode(False), torch.no_grad(), torch_private.autocast_disabled():
-        graph = remove_unused(merge_duplicates(_retrace(graph)))
+        for name, run in PASSES.items():
+            graph = run(graph)
+            dump.write(f"{name}.txt", functools.partial(format_graph, graph))
     check_graph(graph)
     return graph
 
@@ -47,7 +67,8 @@ class _Recalling:
 
     def __init__(self, graph: Graph) -> None:
         self.node: Node | None = None
-        self._faking, self._solved = Faking(), solve_equalities(graph)
+        self._faking = Faking()
+        self._solved = solve_equalities(graph)
 
     def solved(self, tree: Any) -> Any:
         if not self._solved:
@@ -56,7 +77,8 @@ class _Recalling:
         return map_leaves(Symbolic, lambda number: substituted(number, self._solved), tree)
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        node, about = self.node, schema.behaviour(op)
+        node = self.node
+        about = schema.behaviour(op)
         is_on_copies = isinstance(op, schema.OnCopies)
         is_whole_node = node and node.op is (op.op if is_on_copies else op) and not about.is_view and not about.writes
         if not (node and is_whole_node and not covers(op, args, kwargs) and _cannot_be_inferred(node)):
@@ -78,7 +100,7 @@ def _cannot_be_inferred(node: Node) -> bool:
 def _in_any_grad_mode(node: Node) -> Node:
     if node.op is aten.mkldnn_rnn_layer.default and node.grad_enabled:
         node = copy.copy(node)
-        node.op = own.recurrent_layer_for_training
+        node.op = primitives.recurrent_layer_for_training
     return node
 
 
@@ -86,22 +108,26 @@ def _retrace(graph: Graph) -> Graph:
     recalling = _Recalling(graph)
     tracing = Tracing(recalling, lambda: recalling.node.location if recalling.node else None)
     tracing.graph.outer_symbols = graph.outer_symbols
-    functionalizing = Functionalizing(Lowering(SumsInParts(tracing)))
-    top = MasksAsBits(SingleQueries(functionalizing))
+    top: Any = tracing
+    layers = {name: (top := layer(top)) for name, layer in reversed(REWRITES.items())}
+    functionalizing = layers["functionalize"]
     fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
     for node in map(_in_any_grad_mode, graph.nodes):
-        recalling.node, tracing.section, arguments = node, node.section, (node.args, node.kwargs)
-        if node.op is own.assume:
+        recalling.node = node
+        tracing.section = node.section
+        arguments = (node.args, node.kwargs)
+        if node.op is primitives.assume:
             tracing.record(node.op, node.args, None)
             continue
         args, kwargs = map_leaves(Value, fakes.__getitem__, recalling.solved(arguments))
-        if isinstance(node.op, CustomGradient):
-            result: Any = [functionalizing.handle(aten.detach.default, (x,), {}) for x in node.op.results_in(args)]
+        if isinstance(node.regions, CustomBackward):
+            result: Any = [functionalizing.handle(aten.detach.default, (x,), {}) for x in args[node.regions.results]]
         else:
             result = top.handle(node.op, args, kwargs)
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
-    recalling.node, tracing.section = None, FORWARD
+    recalling.node = None
+    tracing.section = FORWARD
     outputs: dict[Value, Value] = {}
     for value in dict.fromkeys(leaves(Value, graph.outputs)):
         result = functionalizing.result(fakes[value])

@@ -1,4 +1,4 @@
-"""Lowers `bernoulli_` to a draw of bits. The draw needs no tensor, so it never cuts a stretch of native code."""
+"""Lowers `bernoulli_` to a draw of bits. The draw needs no tensor, so it never cuts a partition of native code."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import math
 from typing import Any
 
 from torchwick.dispatch import schema
-from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.ir.scalar import DTYPES
 from torchwick.ir.types import CPU
 from torchwick.ops import bits
 from torchwick.ops.table import aten
 
-random_bits = schema.Region(bits.draw_bits, "torchwick.random_bits")
-random_bits.subgraphs, random_bits.behaviour = {}, schema.Behaviour(is_random=True)
-random_bits.types = lambda args: bits.bits_type(*args[:2])
+random_bits = schema.TypedOp(
+    bits.draw_bits, "torchwick.random_bits", lambda args: bits.bits_type(*args[:2]), schema.Behaviour(is_random=True)
+)
 
 
 class MasksAsBits:
@@ -24,7 +24,8 @@ class MasksAsBits:
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if op is not aten.bernoulli_.float or kwargs.get("generator") is not None:
             return self.below.handle(op, args, kwargs)
-        target, probability = args[0], args[1] if args[1:] else 0.5
+        target = args[0]
+        probability = args[1] if args[1:] else 0.5
         type = target.tensor_type
         if not (type.ndim and type.numel and type.is_dense and type.dtype in DTYPES and type.device == CPU):
             return self.below.handle(op, args, kwargs)

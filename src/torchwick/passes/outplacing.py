@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 
-from torchwick import torch_private
-from torchwick.dispatch import schema
+from torchwick.dispatch import checks, schema, seeding
 from torchwick.dispatch.dispatcher import Dispatcher, Layer, Route
 from torchwick.dispatch.fake_tensor import FakeTensor, original
 from torchwick.dispatch.faking import Faking
@@ -13,10 +12,11 @@ from torchwick.dispatch.functionalizing import Functionalizing
 from torchwick.dispatch.replay import replay_traced
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Unsupported
-from torchwick.ir.graph import Graph, Node
+from torchwick.host import torch_private
+from torchwick.ir.graph import Graph, Node, Value
 from torchwick.ir.symbolic import example_of
 from torchwick.ir.symint import from_torch
-from torchwick.ops import own
+from torchwick.ops import primitives
 
 
 def without_writes(graph: Graph) -> tuple[Graph, list[int]]:
@@ -40,13 +40,27 @@ def without_writes(graph: Graph) -> tuple[Graph, list[int]]:
 
 def _keeping_metadata(node: Node) -> Node:
     """Later nodes read the result of `t_`, so a view of the old tensor serves them as well."""
-    if node.op is own.custom_function:
+    if node.op is primitives.custom_function:
         raise Unsupported(f"`{node.args[0].__name__}` is a custom autograd function, which is kept whole")
+    if node.op in (*seeding.OPS, checks.expect_offset):
+        raise Unsupported("it seeds a generator or reads a storage offset, which only real tensors can repeat")
     if not schema.behaviour(node.op).changes_metadata:
         return node
+    if _may_be_the_callers(node.args[0]):
+        raise Unsupported(f"`{node.op}` changes the shape of an argument or a buffer")
     twin = schema.functional_twin(node.op)
     if twin is None or not schema.behaviour(twin).is_view:
         raise Unsupported(f"`{node.op}` has no functional form")
     view = copy.copy(node)
     view.op = twin
     return view
+
+
+def _may_be_the_callers(value: Value) -> bool:
+    """A write gives its own operand back, and so may a composite view such as `contiguous`."""
+    while value.node is not None:
+        about = schema.behaviour(value.node.op)
+        if not (about.writes or (about.is_composite and about.is_view)):
+            return False
+        value = value.node.inputs[0]
+    return True

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from torchwick.dispatch.dispatcher import Args, Handler, Kwargs
+from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.ops.table import aten
 
 _SUM_OVER = aten.sum.dim_IntList
-_SHORTEST_PART, _FEWEST_PARTS, _MOST_PARTS = 4096, 16, 1024
+_SHORTEST_PART = 4096
+_FEWEST_PARTS = 16
+_MOST_PARTS = 1024
 
 
 class SumsInParts:
@@ -21,7 +23,8 @@ class SumsInParts:
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if op not in (aten.sum.default, _SUM_OVER) or kwargs.get("dtype") or any(args[1:]):
             return self.below.handle(op, args, kwargs)
-        x, type = args[0], args[0].tensor_type
+        x = args[0]
+        type = args[0].tensor_type
         if type.is_symbolic or not type.is_dense or not type.dtype.is_floating_point or type.dtype.itemsize < 4:
             return self.below.handle(op, args, kwargs)
         parts = math.gcd(type.numel, _MOST_PARTS, 1 << (type.numel // _SHORTEST_PART // 2).bit_length())

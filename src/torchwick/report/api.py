@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchwick.report.findings import Report
+    from torchwick.report.report import Report
 
 
 def explain(model: Callable[..., Any]) -> Callable[..., Report]:

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import os
 import re
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from rich.filesize import decimal
 
 from torchwick.errors import Error, GuardFailed
+from torchwick.exporting.saving.programs import signature_of
 from torchwick.ir.symbolic import example_of, substituted
 from torchwick.ir.types import TensorType
+from torchwick.ops.quantized import BITS
+from torchwick.quantization.api import quantize_with_progress
 from torchwick.report.findings import counted
 from torchwick.report.listing import duration, printable
 from torchwick.report.terminal import BadInput, Steps, opened, print_table
 from torchwick.runtime.api import compile, stats
-from torchwick.runtime.saving.programs import signature_of
+from torchwick.runtime.program import state_of
 from torchwick.runtime.stance import set_stance
 from torchwick.runtime.verifying import difference
 
@@ -43,6 +49,7 @@ def bench(options: argparse.Namespace) -> int:
         steps.begin(f"Loading {options.model}")
         model, cases = (_saved if os.path.isfile(options.model) else _pretrained)(options)
         results = [_measured(case, options.runs, steps) for case in cases]
+        compared = _at_each_precision(cases[0], options, steps) if options.precisions is not None else []
     threads = counted(torch.get_num_threads(), "thread")
     print(printable(f"{options.model}: the median of {counted(options.runs, 'call')} on {threads}"))
     for case in cases:
@@ -53,6 +60,9 @@ def bench(options: argparse.Namespace) -> int:
     print(f"\n{counted(counts.kernels, 'native kernel')}, {counted(counts.breaks, 'break')}")
     if counts.fallbacks:
         print(f"On PyTorch's kernels: {', '.join(counts.fallbacks)}")
+    if compared:
+        print()
+        print_table(("Precision", "torchwick", "Speed-up", "Weights", "Relative error"), compared)
     for case, (_, problem) in zip(cases, results):
         if problem:
             print(f"torchwick bench: {case.name} differs from eager: {problem}", file=sys.stderr)
@@ -81,14 +91,33 @@ def _measured(case: _Case, runs: int, steps: Steps) -> tuple[list[str], str]:
     steps.begin(f"Compiling {case.name}")
     first, got = timed("default")
     problem = next(filter(None, map(difference, _tensors(got), want)), "")
-    steps.begin(f"Timing {case.name}", runs)
-    times = []
-    for _ in range(runs):  # in turns, so that other work on the machine slows both alike
-        times.append((timed("force_eager")[0], timed("default")[0]))
-        steps.advance()
+    # In turns, so that other work on the machine slows both alike.
+    times = [(timed("force_eager")[0], timed("default")[0]) for _ in steps.each(f"Timing {case.name}", range(runs))]
     eager, ours = map(statistics.median, zip(*times))
     cells = duration(eager), duration(ours), f"{eager / ours:.2f}x", duration(first)
     return [case.name, *cells, "differ" if problem else "same"], problem
+
+
+def _at_each_precision(case: _Case, options: argparse.Namespace, steps: Steps) -> list[list[str]]:
+    """Beside the compiled float32 model. The error is that of the first result, in the L2 norm."""
+    models: dict[str, Any] = {"float32": case.call}
+    for precision in dict.fromkeys(options.precisions or BITS):
+        model = _loaded(options.model)
+        quantize_with_progress(model, precision, (), None, functools.partial(steps.each, f"Quantizing to {precision}"))
+        models[precision] = compile(model)
+    steps.begin("Compiling each precision")
+    results = [next(_tensors(model(**case.inputs))) for model in models.values()]
+    times = [
+        [timeit.timeit(functools.partial(model, **case.inputs), number=1) for model in models.values()]
+        for _ in steps.each("Timing each precision", range(options.runs))
+    ]
+    medians = list(map(statistics.median, zip(*times)))
+    errors = [float((result - results[0]).norm() / results[0].norm()) for result in results]
+    sizes = [sum(tensor.nbytes for tensor in state_of(model).values()) for model in models.values()]
+    return [
+        [precision, duration(median), f"{medians[0] / median:.2f}x", decimal(size), f"{error:.3f}"]
+        for precision, median, size, error in zip(models, medians, sizes, errors)
+    ]
 
 
 def _buffers(call: Any) -> list[torch.Tensor]:
@@ -106,7 +135,12 @@ def _tensors(tree: Any) -> Iterator[torch.Tensor]:
 def _saved(options: argparse.Namespace) -> tuple[Any, list[_Case]]:
     if options.batch or options.length:
         raise BadInput("--batch and --length are for Hugging Face models. Give a program's sizes as in --size s0=8.")
-    program, sizes, cases, known = opened(options.model), dict(options.size), [], set[str]()
+    if options.precisions is not None:
+        raise BadInput("--precisions is for Hugging Face models. Quantize a model before it is exported.")
+    program = opened(options.model)
+    sizes = dict(options.size)
+    cases = []
+    known = set[str]()
     for name, method in program.methods.items():
         graph: Any = method.graph  # type: ignore[attr-defined]
         types = [value.type for value in graph._graph.inputs]
@@ -131,6 +165,12 @@ def _pretrained(options: argparse.Namespace) -> tuple[Any, list[_Case]]:
         raise BadInput(f"there is no file or folder {name}")
     if options.size:
         raise BadInput("--size is for saved programs. Use --batch and --length.")
+    model = _loaded(name)
+    compiled = compile(model)
+    return compiled, [_Case("forward", compiled, _inputs_for(model, options.batch or 1, options.length))]
+
+
+def _loaded(name: str) -> Any:
     try:
         import transformers
     except ImportError:
@@ -138,12 +178,10 @@ def _pretrained(options: argparse.Namespace) -> tuple[Any, list[_Case]]:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+        return transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise BadInput(f"{name} is neither a saved program nor a model that transformers can load: {cause}") from None
-    compiled = compile(model)
-    return compiled, [_Case("forward", compiled, _inputs_for(model, options.batch or 1, options.length))]
 
 
 def _inputs_for(model: Any, batch: int, length: int | None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -11,8 +10,10 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.filesize import decimal
 
-from torchwick import cache
+from torchwick import __version__
 from torchwick.errors import Error
+from torchwick.host import cache
+from torchwick.ops.quantized import BITS
 from torchwick.report import benchmarking, scripts, showing
 from torchwick.report.findings import counted
 from torchwick.report.terminal import BadInput
@@ -48,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"torchwick {_version()}")
+    parser.add_argument("--version", action="version", version=f"torchwick {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, action: object, about: str) -> argparse.ArgumentParser:
@@ -65,7 +66,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--batch", type=_positive, help="for a Hugging Face model (default: 1)")
     bench.add_argument("--length", type=_positive, help="its number of tokens (default: 128, or its most)")
     bench.add_argument(
-        "--size", type=_size, action="append", default=[], metavar="s0=N", help="a varying size of a saved program"
+        "--size", type=_size, action="append", default=[], metavar="s0=N", help="a dynamic size of a saved program"
+    )
+    bench.add_argument(
+        "--precisions", nargs="*", choices=BITS, help="also compare its time, size and error at these (default: all)"
     )
     bench.add_argument("--runs", type=_positive, default=20, help="timed calls of each (default: %(default)s)")
     bench.add_argument("--threads", type=_positive, help="(default: PyTorch's)")
@@ -78,13 +82,6 @@ def _parser() -> argparse.ArgumentParser:
     kept = command("cache", _cache, "show or clear the cache of machine code")
     kept.add_argument("what", nargs="?", choices=("show", "clear"), default="show", help="(default: show)")
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("torchwick")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _positive(text: str) -> int:

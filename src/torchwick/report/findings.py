@@ -1,13 +1,13 @@
-"""What `explain` returns."""
+"""What `explain` finds out, as data."""
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchwick.errors import Location, describe
-from torchwick.frontend.guard_words import Guard
+from torchwick.frontend.guards.explanations import Guard
 from torchwick.ir.graph import Graph, Node
 from torchwick.ir.printer import format_graph
 
@@ -47,6 +47,7 @@ class GraphReport:
     calls: int = 0
     seconds: float = 0.0  # over all the calls, with the ops that fell back
     compile_seconds: float = 0.0
+    loops: dict[object, Callable[[], str]] = field(default_factory=dict)  # by a kernel's name, ops and locations
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -63,7 +64,7 @@ class GraphReport:
 
 
 @dataclass(eq=False, repr=False)
-class Report:
+class Observations:
     """All that happened in the calls so far."""
 
     name: str
@@ -98,21 +99,6 @@ class Report:
             for finding in listed:
                 groups.setdefault((kind, finding.location), []).append(finding)
         return [(kind, group) for (kind, _), group in groups.items()]
-
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One page that needs no other file and no network. It is also written to `path`, if that is given."""
-        from torchwick.report.page import page
-
-        text = page(self)
-        if path is not None:
-            with open(path, "w", encoding="utf-8") as file:
-                file.write(text)
-        return text
-
-    def __str__(self) -> str:
-        from torchwick.report.text import report_text
-
-        return report_text(self)
 
     def __repr__(self) -> str:
         return f"{self.name}: {', '.join(counted(count, noun) for noun, count in self.counts().items())}"

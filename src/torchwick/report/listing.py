@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchwick.errors import Location
-from torchwick.frontend.guard_words import plain_label
+from torchwick.frontend.guards.labels import plain_label
 from torchwick.ir.graph import Graph, Node
 from torchwick.ir.printer import Printer
 from torchwick.report.findings import GraphReport, KernelTime, counted

@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torchwick.autograd.backward import Tape
 from torchwick.dispatch.replay import Runner
 from torchwick.errors import Unsupported
 from torchwick.frontend.capture import Captured, Start
-from torchwick.frontend.guard_words import Recompile
+from torchwick.frontend.guards.explanations import Recompile
 from torchwick.frontend.values import NextItem
 from torchwick.ir.graph import Graph, Node
-from torchwick.native import timing
-from torchwick.passes.backward import Tape
-from torchwick.report.findings import Fallback, Finding, GraphReport, KernelTime, Report, op_name
+from torchwick.llvm import timing
+from torchwick.report.findings import Fallback, Finding, GraphReport, KernelTime, op_name
+from torchwick.report.report import Report
 from torchwick.runtime.backends import Tally, native_backend
 from torchwick.runtime.function import Compiler
 from torchwick.runtime.settings import Settings
@@ -46,10 +47,13 @@ class _Notes(Tally):
         return run_timed
 
     def so_far(self) -> GraphReport:
-        kernels = [_kernel_time(launch) for stopwatch in self.stopwatches for launch in stopwatch.launches]
+        launches = [launch for stopwatch in self.stopwatches for launch in stopwatch.launches]
+        kernels = list(map(_kernel_time, launches))
+        loops: Any = {kernel[:3]: launch.loops for kernel, launch in zip(kernels, launches)}
         seconds = self.report.seconds - sum(stopwatch.seconds_repeating for stopwatch in self.stopwatches)
+        seconds = max(seconds, 0.0)
         fallbacks = list(dict.fromkeys(self.report.fallbacks))
-        return dataclasses.replace(self.report, kernels=kernels, seconds=max(seconds, 0.0), fallbacks=fallbacks)
+        return dataclasses.replace(self.report, kernels=kernels, seconds=seconds, fallbacks=fallbacks, loops=loops)
 
 
 def _kernel_time(launch: timing.Timed) -> KernelTime:
@@ -100,7 +104,8 @@ class Observer(Compiler):
         if theirs and earlier and not site.variants:
             site.history = copy.deepcopy(theirs.history)
             self._note_recompile(earlier[0], start)
-        count, began = len(self._notes), time.perf_counter()
+        count = len(self._notes)
+        began = time.perf_counter()
         outcome = super()._compile(site, start)
         for notes in self._notes[count:]:
             notes.report.compile_seconds = time.perf_counter() - began

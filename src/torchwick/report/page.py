@@ -8,13 +8,14 @@ import importlib.resources
 from collections.abc import Iterable, Iterator
 
 from torchwick.errors import Location
-from torchwick.frontend.guard_words import Guard
-from torchwick.report.findings import Finding, GraphReport, Report, counted
+from torchwick.frontend.guards.explanations import Guard
+from torchwick.report.findings import Finding, GraphReport, Observations, counted
 from torchwick.report.listing import grouped_kernels, headline, passages, places, source_of, time_of
 from torchwick.report.markup import Markup, tag
 from torchwick.report.picture import picture
 
 _MOST_ROUTINE_GUARDS = 2000
+_MOST_LISTINGS = 8
 
 # Pointing at anything lights up all else that comes from the same lines.
 _SCRIPT = """
@@ -27,7 +28,7 @@ addEventListener("mouseover", event => {
 """
 
 
-def page(report: Report) -> str:
+def page(report: Observations) -> str:
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     style = importlib.resources.files("torchwick.report").joinpath("page.css").read_text()
@@ -38,7 +39,7 @@ def page(report: Report) -> str:
         tag("title", f"{report.name} - torchwick"),
         tag("style", Markup(style)),
     )
-    body = tag("body", _Body().parts(report), tag("script", Markup(_SCRIPT)))
+    body = tag("body", _Markup().parts(report), tag("script", Markup(_SCRIPT)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -48,14 +49,14 @@ def _prose(text: str) -> Iterator[str]:
     return (tag("code", part) if place % 2 else part for place, part in enumerate(parts))
 
 
-class _Body:
+class _Markup:
     def __init__(self) -> None:
         self._numbers: dict[Location, int] = {}
 
     def _key(self, *locations: Location | None) -> str:
         return " ".join(str(self._numbers.setdefault(each, len(self._numbers))) for each in locations if each)
 
-    def parts(self, report: Report) -> Iterator[Markup]:
+    def parts(self, report: Observations) -> Iterator[Markup]:
         counts = [
             tag("span.count" + ".warn" * bool(count and noun not in ("graph", "kernel")), counted(count, noun))
             for noun, count in report.counts().items()
@@ -107,7 +108,12 @@ class _Body:
             )
             for count, kernel in kernels
         ]
-        return [tag("h3", "Time per kernel"), tag("div.pane", tag("table", rows))] if rows else []
+        listings = (
+            tag("details", tag("summary", kernel.name), tag("pre.pane", graph.loops[kernel[:3]]()))
+            for _, kernel in kernels[:_MOST_LISTINGS]
+        )
+        times = tag("h3", "Time per kernel"), tag("div.pane", tag("table", rows))
+        return [*times, tag("h3", "Loops of the slowest kernels"), *listings] if rows else []
 
     def _fallbacks(self, graph: GraphReport) -> list[Markup]:
         items = self._list((f"`{op}`", location) for op, location in graph.fallbacks)

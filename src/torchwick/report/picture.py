@@ -8,14 +8,19 @@ from dataclasses import dataclass, field
 
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Location
-from torchwick.frontend.guard_words import plain_label
+from torchwick.frontend.guards.labels import plain_label
 from torchwick.ir.graph import Graph, Value, leaves
 from torchwick.report.findings import Fallback, op_name
 from torchwick.report.listing import places, source_of, type_of_result
 from torchwick.report.markup import Markup, tag
 
 MOST_OPS = 1000
-_WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN, _LETTERS = 124, 34, 138, 52, 40, 17
+_WIDTH = 124
+_HEIGHT = 34
+_COLUMN = 138
+_ROW = 52
+_MARGIN = 40
+_LETTERS = 17
 
 
 @dataclass(eq=False)
@@ -46,10 +51,13 @@ def _boxes(graph: Graph, fallbacks: Collection[Fallback]) -> list[_Box]:
         for value in graph.inputs
         if plain_label(value.name) == value.name
     }
-    boxes, slow_lines = [], {location for _, location in fallbacks}
-    inputs, slow_ops = list(made.values()), {op.split(".")[min(1, op.count("."))] for op, _ in fallbacks}
+    boxes = []
+    slow_lines = {location for _, location in fallbacks}
+    inputs = list(made.values())
+    slow_ops = {op.split(".")[min(1, op.count("."))] for op, _ in fallbacks}
     for node in graph.nodes[:MOST_OPS]:
-        sources, is_view = [made[value] for value in node.inputs if value in made], behaviour(node.op).is_view
+        sources = [made[value] for value in node.inputs if value in made]
+        is_view = behaviour(node.op).is_view
         if is_view:
             made.update({value: source for value in node.outputs for source in sources[:1]})
         else:
@@ -93,15 +101,23 @@ def _corner(box: _Box) -> tuple[int, int]:
 
 
 def _edge(source: _Box, target: _Box, rows: list[list[_Box]]) -> Markup:
-    (x, y), (u, v) = _corner(source), _corner(target)
+    x, y = _corner(source)
+    u, v = _corner(target)
     if target.row - source.row > 1:  # round the outside of the rows between
         is_left = source is not rows[source.row][-1] and source.column <= target.column
         passed = [_corner(row[0 if is_left else -1])[0] for row in rows[source.row : target.row + 1] if row]
-        gap, shift = 14 + 8 * (source.row % 3), 0 if is_left else _WIDTH
+        gap = 14 + 8 * (source.row % 3)
+        shift = 0 if is_left else _WIDTH
         side = min(passed) - gap if is_left else max(passed) + _WIDTH + gap
-        x, y, u, v, near = x + shift, y + _HEIGHT // 2, u + shift, v + _HEIGHT // 2, side + (10 if is_left else -10)
+        x = x + shift
+        y = y + _HEIGHT // 2
+        u = u + shift
+        v = v + _HEIGHT // 2
+        near = side + (10 if is_left else -10)
         return tag("path", d=f"M{x} {y}H{near}Q{side} {y} {side} {y + 10}V{v - 10}Q{side} {v} {near} {v}H{u}")
-    x, y, u = x + _WIDTH // 2, y + _HEIGHT, u + _WIDTH // 2
+    x = x + _WIDTH // 2
+    y = y + _HEIGHT
+    u = u + _WIDTH // 2
     return tag("path", d=f"M{x} {y}C{x} {v} {u} {y} {u} {v}")
 
 

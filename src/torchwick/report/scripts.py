@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> int:
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise BadInput(f"{script} is not a file that can be read")
     earlier = torch.compile, sys.argv, list(sys.path)
-    torch.compile = _checking if options.check else compile  # type: ignore[assignment]
+    torch.compile = _checking if options.check else compile
     sys.argv = list(options.script)
     sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
     try:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
+from torchwick.exporting.saving.programs import results_of, signature_of
 from torchwick.ir.graph import Value
 from torchwick.ir.types import TensorType
 from torchwick.report.findings import counted, op_name
@@ -17,7 +18,6 @@ from torchwick.report.listing import passages, places, printable
 from torchwick.report.terminal import opened, print_table
 from torchwick.runtime.patterns import Pattern, Slot, tips
 from torchwick.runtime.program import Method, state_of
-from torchwick.runtime.saving.programs import results_of, signature_of
 
 
 def show(options: argparse.Namespace) -> int:
@@ -36,7 +36,8 @@ def show(options: argparse.Namespace) -> int:
 
 def _method_lines(name: str, method: Method, with_graph: bool) -> Iterator[str]:
     public = method.variants[0].graph
-    graph, signature = public._graph, signature_of(public)
+    graph = public._graph
+    signature = signature_of(public)
     yield f"{name}({', '.join(signature.patterns)})"
     for argument, pattern in signature.patterns.items():
         yield from _parts(argument, pattern, graph.inputs)

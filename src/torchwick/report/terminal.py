@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -11,9 +12,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from torchwick.errors import LoadError
+from torchwick.exporting.saving.api import load
 from torchwick.report.listing import printable
 from torchwick.runtime.program import Program
-from torchwick.runtime.saving.api import load
 
 
 class BadInput(Exception):
@@ -45,8 +46,11 @@ class Steps:
         if not self._console.is_terminal:
             self._console.out(f"{printable(step)}...", highlight=False)
 
-    def advance(self) -> None:
-        self._progress.advance(self._task)
+    def each(self, step: str, items: Sequence[Any]) -> Iterator[Any]:
+        self.begin(step, len(items))
+        for item in items:
+            yield item
+            self._progress.advance(self._task)
 
 
 def opened(path: str) -> Program:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwick.report.findings import GraphReport, Report, counted
+from torchwick.report.findings import GraphReport, Observations, counted
 from torchwick.report.listing import grouped_kernels, headline, passages, places, printable, source_of, time_of
 
-_MOST_LINES, _MOST_ROWS, _MOST_CAUSES = 80, 12, 4
+_MOST_LINES = 80
+_MOST_ROWS = 12
+_MOST_CAUSES = 4
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Observations) -> str:
     lines = [repr(report)]
     for kind, group in report.findings():
         place = f"{places([group[0].location])}   {source_of(group[0].location)}".strip()

@@ -3,48 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
-from torchwick.native import workspace
-from torchwick.runtime.backends import BACKENDS
+from torchwick.errors import calling_location, warn
+from torchwick.runtime.backends import named_backend
+from torchwick.runtime.callables import compiled_callable
 from torchwick.runtime.foreign import ForeignBackend
-from torchwick.runtime.function import Compiler, compiled_function, reset_all
+from torchwick.runtime.function import Compiler, reset_all
 from torchwick.runtime.module import compiled_module
 from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_OPTIONS = ("check", "recompile_limit")
+_TYPO_LIKENESS = 0.75
+
+
+class _Arguments(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+    backend: str | ForeignBackend | None
+    mode: str | None
+    options: Mapping[str, Any] | None
+    name: str | None
+    disable: bool
+    recompile_limit: int | None
+    isolate_recompiles: bool
+    dynamic_shapes: Any
+    shapes_spec: Any
 
 
 @overload
-def compile(
-    model: Model,
-    *,
-    fullgraph: bool = False,
-    dynamic: bool | None = None,
-    backend: str | ForeignBackend = "native",
-    mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    disable: bool = False,
-) -> Model: ...
+def compile(model: Model, **arguments: Unpack[_Arguments]) -> Model: ...
 
 
 @overload
-def compile(
-    model: None = None,
-    *,
-    fullgraph: bool = False,
-    dynamic: bool | None = None,
-    backend: str | ForeignBackend = "native",
-    mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    disable: bool = False,
-) -> Callable[[Model], Model]: ...
+def compile(model: None = None, **arguments: Unpack[_Arguments]) -> Callable[[Model], Model]: ...
 
 
 def compile(
@@ -52,10 +52,15 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str | ForeignBackend = "native",
+    backend: str | ForeignBackend | None = "native",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    name: str | None = None,
     disable: bool = False,
+    recompile_limit: int | None = None,
+    isolate_recompiles: bool = False,
+    dynamic_shapes: Any = None,
+    shapes_spec: Any = None,
 ) -> Any:
     """Returns a function, method or module that gives eager's results from compiled code. It compiles when called.
 
@@ -63,24 +68,28 @@ def compile(
         model: what to compile. Leave it out to get a decorator.
         fullgraph: raise `GraphBreak` for a step that cannot be captured, instead of splitting the graph there.
         dynamic: None lets a size or a number vary from its second value on, True from the first, and False never.
-        backend: "native" (or "inductor") for machine code; "eager" (or "aot_eager") to run the captured graph on
-            PyTorch's kernels; or a function that takes an FX module and example inputs, and returns a callable.
+        backend: "native" (or "inductor", or None) for machine code; "eager" (or "aot_eager") to run the captured graph
+            on PyTorch's kernels; or a function that takes an FX module and example inputs, and returns a callable.
         mode: any mode of `torch.compile`. They all give the same code.
-        options: "recompile_limit" is the number of captures at one place after which new kinds of call run eagerly.
-            "check": True compares each graph with eager on every call, and raises an `Error` at a difference.
-            Other keys are ignored, so that options written for `torch.compile` do no harm.
+        options: "check": True compares each graph with eager on every call, and raises an `Error` at a difference.
+            "recompile_limit" is the argument of that name. A key that is close to one of these warns. The others are
+            ignored, so that options written for `torch.compile` do no harm.
+        name: what warnings, logs and the profiler call it.
         disable: run eagerly.
+        recompile_limit: the number of captures at one place after which new kinds of call run eagerly.
+        isolate_recompiles: changes nothing, as each result of `compile` always has its own captures and limit.
+        dynamic_shapes: changes nothing, as `dynamic` decides which sizes vary.
+        shapes_spec: the name of `dynamic_shapes` in PyTorch 2.13.
     """
-    foreign, backend = (backend, "eager") if callable(backend) else (None, backend)
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}: give a function, or one of {', '.join(map(repr, BACKENDS))}")
     if mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}: choose one of {', '.join(map(repr, _MODES))}")
-    limit = (options or {}).get("recompile_limit", RECOMPILE_LIMIT)
+    options = _checked_options({} if options is None else options)
+    limit = options.get("recompile_limit", RECOMPILE_LIMIT) if recompile_limit is None else recompile_limit
     if type(limit) is not int or limit < 1:
         raise ValueError(f"the option 'recompile_limit' must be a positive integer, not {limit!r}")
-    settings = Settings(BACKENDS[backend], fullgraph, disable, limit, dynamic, foreign=foreign)
-    if (options or {}).get("check"):
+    foreign = backend if callable(backend) else None
+    settings = Settings(named_backend(backend), fullgraph, disable, limit, dynamic, foreign=foreign, name=name)
+    if options.get("check"):
         from torchwick.runtime.verifying import checked_backend
 
         if foreign:
@@ -89,13 +98,22 @@ def compile(
     return functools.partial(_wrap, settings=settings) if model is None else _wrap(model, settings)
 
 
+def _checked_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(options, Mapping):
+        raise TypeError(f"options must be a dict, not a {type(options).__name__}")
+    for key in options.keys() - _OPTIONS:
+        for meant in difflib.get_close_matches(str(key).lower(), _OPTIONS, 1, _TYPO_LIKENESS):
+            warn(f"the option {key!r} is unknown, and is ignored", calling_location(), f"Did you mean {meant!r}?")
+    return options
+
+
 def _wrap(model: Any, settings: Settings) -> Any:
     if not callable(model):
         raise TypeError(f"compile() takes a function, a method or a module, not a {type(model).__name__}")
     if isinstance(model, torch.nn.Module):
         earlier = _compiler_of(model)
         return compiled_module(earlier.target if earlier else model, settings)  # type: ignore[arg-type]
-    return compiled_function(Compiler(model, settings))
+    return compiled_callable(model, settings)
 
 
 def _compiler_of(compiled: Any) -> Compiler | None:
@@ -114,4 +132,3 @@ def stats(compiled: Callable[..., Any]) -> Stats:
 def reset() -> None:
     """Forgets every captured graph and count, and frees the working memory. The next calls compile again."""
     reset_all()
-    workspace.release_all()

@@ -10,30 +10,34 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
+from torchwick.autograd.backward import Tape, differentiate
+from torchwick.autograd.differentiable import Differentiable
+from torchwick.autograd.nodes import BackwardCompiler
+from torchwick.autograd.rematerialisation import rematerialised
+from torchwick.control_flow.operators import ControlFlowOp
 from torchwick.dispatch import schema
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
-from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import TraceWarning, Unsupported
+from torchwick.host import compatibility, dump, torch_private
+from torchwick.host.compatibility import Feature
+from torchwick.host.pysource import FunctionWriter, tuple_of
+from torchwick.host.target import NoNativeCode, Target, host
 from torchwick.ir.graph import BACKWARD, Graph, Node
+from torchwick.ir.printer import format_graph
+from torchwick.ir.regions import ControlFlow
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
-from torchwick.native.target import NoNativeCode, Target, host
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
-from torchwick.passes.backward import Tape, differentiate
 from torchwick.passes.lowering import lower
-from torchwick.passes.recomputing import with_recomputation
-from torchwick.pysource import FunctionWriter, tuple_of
 from torchwick.runtime.faults import NOT_FAULTS, Faults
-from torchwick.runtime.training import Differentiable
 
 logger = logging.getLogger("torchwick")
 
-_NOT_WORK = (own.check, own.assume, aten._local_scalar_dense.default)
+_NOT_WORK = (primitives.check, primitives.assume, aten._local_scalar_dense.default)
 
 
 @dataclass
@@ -57,18 +61,21 @@ Backend = Callable[[Graph, Tape | None, Tally], Runner]
 
 def eager_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
     tally.count(graph.all_nodes())
-    return replay_captured(graph)
+    return replay_captured(graph, is_rerun=True)
 
 
-def native_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
+def native_backend(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool = False) -> Runner:
+    """A caller that says `may_append` must settle each run. See `llvm.appending`."""
     replay = functools.cache(lambda: eager_backend(graph, None, tally))
     if _uses_another_device(graph):
         return replay()
-    run = _or_else(replay, lambda: _compile(graph, tape, tally), tally)
+    run = _or_else(replay, lambda: _compile(graph, tape, tally, may_append), tally)
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
     if not written:
         return run
-    spans, count, targets = _spans_of_inputs(graph), len(graph.inputs), frozenset(written)
+    spans = _spans_of_inputs(graph)
+    count = len(graph.inputs)
+    targets = frozenset(written)
     return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), targets) else replay())(*args)
 
 
@@ -92,30 +99,40 @@ def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner], tally:
     return replay()
 
 
-def _compile(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
+def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) -> Runner:
+    compatibility.require(Feature.NATIVE_CODE)
     target = host()
     if tape is None:
         with withholding_guards(inner_symbols(graph)):
             lowered = lower(graph)
             has_backward = any(node.section == BACKWARD for node in lowered.nodes)
-            return _compile_lowered(with_recomputation(lowered) if has_backward else lowered, target, tally)
+            return _compile_lowered(rematerialised(lowered) if has_backward else lowered, target, tally, may_append)
 
     def compile_part(part: Graph) -> Runner:
         return _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally), tally)
 
+    def note_fault(error: Exception) -> None:
+        if isinstance(error, NOT_FAULTS):
+            raise error
+        tally.faults.note(error, "takes its gradients on PyTorch's autograd", "its compiled backward")
+
+    compatibility.require(Feature.NATIVE_BACKWARD)
     joint = differentiate(tape)
+    dump.write("joint.txt", lambda: format_graph(joint.graph))
     with withholding_guards(inner_symbols(joint.graph)):
-        return Differentiable(joint, len(graph.outputs), compile_part)
+        return Differentiable(joint, len(graph.outputs), BackwardCompiler(compile_part, note_fault))
 
 
-def _compile_lowered(graph: Graph, target: Target, tally: Tally) -> Runner:
-    from torchwick.native.compiler import compile_graph  # LLVM takes as long to import as the rest of the package
+def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: bool = False) -> Runner:
+    with compatibility.using_llvmlite():  # it takes as long to import as the rest of the package
+        from torchwick.llvm.compiler import compile_graph
 
-    compiled = compile_graph(graph, target)
+    compiled = compile_graph(graph, target, may_append)
     tally.count(compiled.nodes)
     for node in compiled.nodes:
-        if isinstance(node.op, Staged):
-            node.op = node.op.with_runners([native_backend(part, None, tally) for part in node.subgraphs.values()])
+        if isinstance(node.regions, ControlFlow):
+            node.op = ControlFlowOp(node.regions)  # the captured graph keeps its own, for reruns
+            node.op.runners = [native_backend(part, None, tally) for part in node.subgraphs.values()]
         else:
             tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
     run = replay_compiled(with_early_checks(compiled, inner_symbols(graph)))
@@ -146,7 +163,8 @@ def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], writt
     starts = list(map(torch_private.read_only_address, tensors))
     reach = reach_of_written = 0
     for position in sorted(range(len(starts)), key=starts.__getitem__):
-        start, stop = starts[position], starts[position] + spans[position]
+        start = starts[position]
+        stop = starts[position] + spans[position]
         if start < stop and start < (reach if position in written else reach_of_written):
             return False
         reach = max(reach, stop)
@@ -180,3 +198,11 @@ BACKENDS: dict[str, Backend] = {
     "eager": eager_backend,
     "aot_eager": eager_backend,
 }
+
+
+def named_backend(backend: Any) -> Backend:
+    """For `compile`'s argument. Where a function is not to be used, its graphs run on PyTorch's kernels."""
+    name = "native" if backend is None else "eager" if callable(backend) else backend
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}: give a function, or one of {', '.join(map(repr, BACKENDS))}")
+    return BACKENDS[name]

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch.inference import covers
 from torchwick.errors import Error
+from torchwick.host import torch_private
 from torchwick.ir.graph import map_leaves
 from torchwick.ir.symint import TORCH_NUMBERS, from_torch
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import DECOMPOSITIONS, INTERNAL, aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,17 +35,18 @@ def _to_copy(x: torch.Tensor, **options: Any) -> Any:
     """A change of dtype, a change of device and a change of layout, each only where it is asked for."""
     if options.get("pin_memory") or {x.layout, options.get("layout") or x.layout} != {torch.strided}:
         return aten._to_copy.default(x, **options)
-    dtype, device = options.get("dtype") or x.dtype, torch.device(options.get("device") or x.device)
+    dtype = options.get("dtype") or x.dtype
+    device = torch.device(options.get("device") or x.device)
     format = options.get("memory_format") or torch.preserve_format
-    result = x if dtype == x.dtype else own.convert(x, dtype)
-    result = result if device == x.device else own.move(result, device)
+    result = x if dtype == x.dtype else primitives.convert(x, dtype)
+    result = result if device == x.device else primitives.move(result, device)
     return result.clone(memory_format=format) if result is x or format != torch.preserve_format else result
 
 
 _TABLE: Table = {
     op: _total(op, function)
     for op, function in DECOMPOSITIONS.items()
-    if not isinstance(op, own.OwnOp) and op not in INTERNAL
+    if not isinstance(op, primitives.PrimitiveOp) and op not in INTERNAL
 }
 _TABLE[aten._to_copy.default] = _to_copy
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torchwick.errors import Error, Location, TraceWarning, Unsupported, describe, warn
+from torchwick.host.compatibility import Unavailable, untested_versions
 
 logger = logging.getLogger("torchwick")
 
@@ -26,18 +27,21 @@ class Faults:
     is_quiet: bool = False
     _told: set[Hashable] = field(default_factory=set)
 
-    def note(self, error: BaseException, consequence: str) -> None:
-        cause = f"its compile failed with {type(error).__name__}: {error}"
+    def note(self, error: BaseException, consequence: str, culprit: str = "its compile") -> None:
+        cause = f"{culprit} failed with {type(error).__name__}: {error}"
         if self.are_raised:
             remedy = f"Without fullgraph=True it {consequence}."
             raise Error(describe(f"`{self.name}` cannot run: {cause}", self.location, remedy)) from error
         level = logging.ERROR if self.is_quiet else logging.INFO
         logger.log(level, "`%s` %s: %s", self.name, consequence, cause, exc_info=error)
         if not self.is_quiet:
-            self.warn_once("fault", f"`{self.name}` {consequence}: {cause}", _REMEDY)
+            self.warn_once("fault", f"`{self.name}` {consequence}: {cause}", f"{_REMEDY} {untested_versions()}".strip())
 
     def note_eager_call(self, reason: Unsupported) -> None:
-        cause, location = f"`{self.name}` runs eagerly: {reason.cause}", reason.location or self.location
+        if isinstance(reason, Unavailable):  # the user has been told, once for the whole process
+            return
+        cause = f"`{self.name}` runs eagerly: {reason.cause}"
+        location = reason.location or self.location
         if not self.is_quiet and self._is_news((reason.cause.partition(";")[0], location)):
             logger.info("%s", describe(cause, location, reason.remedy))
             warn(cause, location, reason.remedy)

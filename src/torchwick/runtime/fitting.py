@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torchwick.errors import GuardFailed, describe
+from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.ir import graph as ir
 from torchwick.ir.symbolic import FUNCTIONS, Symbolic, substituted
 from torchwick.ir.symint import type_of
-from torchwick.pysource import FunctionWriter, tuple_of
+from torchwick.ops.primitives import PrimitiveOp
 
 _REMEDY = "Export it again with inputs like these, and declare in `dynamic` the dimensions that vary."
 
@@ -39,7 +40,8 @@ def _readers(graph: ir.Graph) -> dict[Symbolic, tuple[int, str, int]]:
 def layouts_for(graph: ir.Graph) -> Callable[..., Any]:
     """A function of the inputs' shapes. It gives None if the graph does not apply to them, and otherwise the strides
     that each input must have, or None for one that may have any. Guards on strides are left to the replay."""
-    writer, names = FunctionWriter("layouts", FUNCTIONS), [f"shape{n}" for n in range(len(graph.inputs))]
+    writer = FunctionWriter("layouts", FUNCTIONS)
+    names = [f"shape{n}" for n in range(len(graph.inputs))]
     sizes = {symbol: place for symbol, place in _readers(graph).items() if place[1] == "size"}
 
     def is_known(numbers: Any) -> bool:
@@ -61,13 +63,25 @@ def layouts_for(graph: ir.Graph) -> Callable[..., Any]:
     return writer.build(names)
 
 
+def has_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    if tensor.layout is not torch.strided or tensor.stride() == strides:
+        return True
+    return all(size == 1 or have == want for size, have, want in zip(tensor.shape, tensor.stride(), strides))
+
+
 def laid_out(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:
     """A copy, if its strides are others."""
-    if strides is None or tensor.layout is not torch.strided or tensor.stride() == strides:
-        return tensor
-    if all(size == 1 or have == want for size, have, want in zip(tensor.shape, tensor.stride(), strides)):
+    if strides is None or has_strides(tensor, strides):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+@PrimitiveOp
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """For the operand of a kernel that cannot take any other."""
+    if len(strides) != tensor.ndim:
+        raise RuntimeError("a tensor needs one stride for each dimension")
+    return laid_out(tensor, tuple(strides))
 
 
 def require_in_range(graph: ir.Graph, limits: Sequence[Limit], tensors: Sequence[torch.Tensor]) -> None:

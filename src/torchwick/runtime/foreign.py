@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from torchwick import interrupts
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, save_for_undo
+from torchwick.errors import failed_check
+from torchwick.host import interrupts, torch_private
 from torchwick.ir.graph import Graph
 from torchwick.ir.symbolic import example_of
-from torchwick.ops.own import exact_copy
+from torchwick.ops.primitives import exact_copy
 
 ForeignBackend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -24,7 +25,7 @@ def hand_over(backend: ForeignBackend, graph: Graph, tensors: Sequence[torch.Ten
     from torchwick.runtime.fx import flat_module
 
     if not graph.nodes:
-        return replay_captured(graph)
+        return replay_captured(graph, is_rerun=True)
     # FX has one grad mode for a whole graph.
     grad_enabled = graph.grad_enabled or any(node.grad_enabled for node in graph.nodes)
     module = flat_module(dataclasses.replace(graph, grad_enabled=grad_enabled), checks_sizes=True)
@@ -49,9 +50,11 @@ def hand_over(backend: ForeignBackend, graph: Graph, tensors: Sequence[torch.Ten
         try:
             with torch.set_grad_enabled(grad_enabled):
                 return tuple(compiled(*args))
-        except BaseException:
+        except BaseException as error:
             for step in reversed(undo):
                 step()
+            if isinstance(error, Exception) and not isinstance(error, torch_private.RecomputedEnough):
+                raise failed_check(error) from error
             raise
 
     return run

@@ -12,40 +12,47 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torchwick import interrupts, pyruntime, torch_private
-from torchwick.errors import GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library
+import torch
+
+from torchwick.errors import CheckFailed, GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library
+from torchwick.frontend.breaks.concrete import take_one_step
+from torchwick.frontend.breaks.resuming import Invocation, Resumption
+from torchwick.frontend.breaks.side_effects import Finish
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
-from torchwick.frontend.concrete import take_one_step
-from torchwick.frontend.frames import Suspension
-from torchwick.frontend.guard_words import Recompile
-from torchwick.frontend.guards import Source
-from torchwick.frontend.interpreter import Plan
+from torchwick.frontend.execution.frames import Suspension
+from torchwick.frontend.execution.plan import CapturePlan
+from torchwick.frontend.guards.dynamic import DynamicValues
+from torchwick.frontend.guards.explanations import Recompile
+from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.library.registry import handles
-from torchwick.frontend.rebuilding import Finish
-from torchwick.frontend.resuming import Call, Resumption
-from torchwick.frontend.shortcuts import Check
 from torchwick.frontend.values import NextItem, TailCall, UsesSubclass
-from torchwick.frontend.varying import History
+from torchwick.host import dump, interrupts, pyruntime, torch_private
+from torchwick.host.compatibility import Unavailable
+from torchwick.host.pysource import positional_names
+from torchwick.host.torch_private import IS_PROFILING, PROFILER_STATE
+from torchwick.ir.printer import format_graph
+from torchwick.llvm import appending, workspace
 from torchwick.runtime import stance
-from torchwick.runtime.backends import Tally, as_transaction, eager_backend
+from torchwick.runtime.backends import BACKENDS, Tally, as_transaction, eager_backend, named_backend, native_backend
+from torchwick.runtime.dynamo_reset import ResetListener
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 from torchwick.runtime.foreign import hand_over
+from torchwick.runtime.loops import Usage
 from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_of
-from torchwick.torch_private import IS_PROFILING, PROFILER_STATE
 
 logger = logging.getLogger("torchwick")
 
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
 _MOST_IDLE_PIECES = 16  # in a row with no ops between uses of a tensor subclass; it has then spread to every tensor
 _MISSED: Any = object()
-_TRANSFORMED = object()  # the key of a part
+_TRANSFORMED, _FORCED = object(), object()  # the keys of parts
 
 _compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
 
 
 class _Variant(NamedTuple):
-    check: Check
+    check: GuardCheck
     run: Callable[..., Any] | None = None  # None when calls like this one cannot be captured
     finish: Finish | None = None
     reason: Unsupported | None = None
@@ -59,24 +66,40 @@ class _Site:
 
     def __init__(self, dynamic: bool | None, trusts_errors: bool) -> None:
         self.variants: tuple[_Variant, ...] = ()
-        self.history = History(dynamic)
+        self.history = DynamicValues(dynamic)
         self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
         self.is_faulty = False  # a compile has failed here, so no more are tried
+        self.has_delayed = False
+
+    def delay(self, call: Invocation) -> None:
+        """Only notes a first call's sizes and numbers, so that one compile serves those that turn out to vary."""
+        self.has_delayed = True
+        names = positional_names(call.function, len(call.args))
+        for name, value in [*zip(names, call.args), *call.kwargs.items()]:
+            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+                self.history.tensor_type(name, value, lambda key, example, method, dim: example)
+            else:
+                self.history.number_varies(name, value, is_argument=True)
+        self.history.end_capture()
 
 
 class Compiler:
     """Everything that has been compiled for one callable."""
 
     def __init__(self, target: Callable[..., Any], settings: Settings) -> None:
-        self.target, self.settings = target, settings
+        self.target = target
+        self.settings = settings
         self.parts: dict[Any, Any] = {}  # what was compiled on its behalf, each with a `torchwick_compiler`
+        self.allowance = 0  # if it is optional, how many compiles it may have had by now
         self.reset()
         _all_compilers.add(self)
 
     def reset(self) -> None:
         self._entry = _Site(self.settings.dynamic, trusts_errors=True)
         self._sites: dict[Any, _Site] = {}
-        self._faults = Faults(self._name, self._location, self.settings.fullgraph, self.settings.is_quiet)
+        is_quiet = self.settings.is_quiet or self.settings.is_optional
+        self._faults = Faults(self._name, self._location, self.settings.fullgraph, is_quiet)
+        self.usage = Usage()
         self._tally = Tally(faults=self._faults)
         self._idle_pieces = 0
         self.recompiles: list[Recompile] = []
@@ -87,21 +110,29 @@ class Compiler:
         own = Stats(
             self._compiles, len(self._breaks), self._eager_calls, self._tally.kernels, tuple(self._tally.fallbacks)
         )
+        if self.settings.is_optional:  # the rest would have run in CPython and PyTorch anyway
+            return Stats(own.compiles, 0, 0, own.kernels, ())
         return total_of([own, *(part.torchwick_compiler.stats() for part in list(self.parts.values()))])
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_profiled: bool = False) -> Any:
-        if self.settings.disabled or stance.current() == "force_eager":
+        chosen = stance.current()
+        if self.settings.disabled or chosen.stance == "force_eager":
             return self.target(*args, **kwargs)
+        if chosen.backend is not None and self._can_be_forced_to(chosen.backend):
+            return self._forced_to(chosen.backend)(*args, **kwargs)
         if PROFILER_STATE[IS_PROFILING] and not is_profiled:
             with torch_private.profiled(f"torchwick: {self._name}"):
                 return self.call(args, kwargs, True)
-        result = self._enter(self._entry, Call(args, kwargs, self.target))
-        while type(result) is Suspension:
+        result = self._enter(self._entry, Invocation(args, kwargs, self.target))
+        while True:
+            if appending.loops:
+                appending.settle(is_finished=type(result) is not Suspension)
+            if type(result) is not Suspension:
+                return result
             take_one_step(result)
             site = self._sites.get(place := result.place)
             site = site or self._sites.setdefault(place, _Site(self.settings.dynamic, trusts_errors=False))
             result = self._enter(site, Resumption(result.frames, result.handling))
-        return result
 
     def _enter(self, site: _Site, start: Start) -> Any:
         if torch_private.is_intercepted():
@@ -110,7 +141,7 @@ class Compiler:
             if not self.settings.is_transformed:
                 return (
                     self._under_transforms()(*start.args, **start.kwargs)
-                    if type(start) is Call
+                    if type(start) is Invocation
                     else start.run_plainly()
                 )
         variants = site.variants
@@ -121,16 +152,31 @@ class Compiler:
                 fetched is not None
                 and (result := self._run(variant, fetched, start, variant.speculates)) is not _MISSED
             ):
+                if variant is not variants[0] and self.settings.is_optional:  # or a loop's last pass would stay first
+                    site.variants = (variant, *(other for other in site.variants if other is not variant))
                 return result
         return self._enter_cold(site, variants, start)
 
     def _under_transforms(self) -> Any:
         """A transform must see each op, so these graphs are replayed on PyTorch's kernels."""
-        if _TRANSFORMED not in self.parts:
-            changes: Any = {"backend": eager_backend, "fullgraph": False, "is_quiet": True, "is_transformed": True}
-            settings = replace(self.settings, foreign=None, **changes)
-            self.parts.setdefault(_TRANSFORMED, compiled_function(Compiler(self.target, settings)))
-        return self.parts[_TRANSFORMED]
+        return self._variation(
+            _TRANSFORMED, backend=eager_backend, foreign=None, fullgraph=False, is_quiet=True, is_transformed=True
+        )
+
+    def _can_be_forced_to(self, backend: Any) -> bool:
+        """PyTorch's stance may name a back end that only it has."""
+        is_ours = callable(backend) or backend in BACKENDS
+        return is_ours and not self.settings.is_forced and not self.settings.is_quiet
+
+    def _forced_to(self, backend: Any) -> Any:
+        foreign = backend if callable(backend) else None
+        return self._variation((_FORCED, backend), backend=named_backend(backend), foreign=foreign, is_forced=True)
+
+    def _variation(self, key: Any, **changes: Any) -> Any:
+        """The same callable, compiled under other settings."""
+        if key not in self.parts:
+            self.parts.setdefault(key, compiled_function(Compiler(self.target, replace(self.settings, **changes))))
+        return self.parts[key]
 
     def _run(self, variant: _Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
         if variant.run is None or variant.finish is None:
@@ -143,10 +189,12 @@ class Compiler:
             raise
         except interrupts.Interrupted as interrupted:
             raise interrupted.error from None
-        except Exception as error:
+        except CheckFailed as error:
             if may_miss:
                 return _MISSED
-            reason = Unsupported(f"the graph failed while it ran ({type(error).__name__}: {error})", "")
+            failure: Unsupported | Exception = Unsupported(f"the graph failed while it ran ({error})", "")
+        except Exception as error:
+            failure = error
         else:
             return variant.finish(outputs, fetched[1])
         finally:
@@ -154,21 +202,32 @@ class Compiler:
                 held.release()
         # Nothing was committed. Eager now raises its own exception, into the program's own handlers.
         result = start.run_plainly()
-        if not variant.catches:
-            self._report(reason)
+        if not isinstance(failure, Unsupported):  # eager has not raised it, so it was not the program's own
+            self._report(None)
+            self._faults.note(failure, "runs eagerly", "its compiled code")
+        elif not variant.catches:
+            self._report(failure)
         return result
 
     def _enter_cold(self, site: _Site, tried: tuple[_Variant, ...], start: Start) -> Any:
-        if stance.current() == "fail_on_recompile":
+        chosen = stance.current().stance
+        if self.settings.is_optional and (chosen != "default" or self._compiles >= self.allowance):
+            return start.run_plainly()
+        if chosen == "fail_on_recompile":
             cause = f"`{self._name}` has no code for this call, and the stance is 'fail_on_recompile'"
             raise GuardFailed(describe(cause, self._location, "Warm it up with calls like this one first."))
-        if stance.current() == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
-            self._report(None if stance.current() == "eager_on_recompile" else self._at_limit(site, start))
+        if chosen == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
+            self._report(None if chosen == "eager_on_recompile" else self._at_limit(site, start))
+            return start.run_plainly()
+        if chosen in stance.DELAYING and type(start) is Invocation and not tried and not site.has_delayed:
+            site.delay(start)
+            self._report(None)
             return start.run_plainly()
         if site.is_faulty:
             self._report(None)
             return start.run_plainly()
         with _compiling:
+            _pytorchs_reset.listen()
             outcome = self._compile_or_note(site, start) if site.variants is tried and not site.is_faulty else None
         if outcome is None:  # it failed, or another thread has compiled while this one waited
             return self._enter(site, start)
@@ -193,7 +252,10 @@ class Compiler:
     def _compile_or_note(self, site: _Site, start: Start) -> _Variant | Raises | None:
         with torch_private.profiled(f"torchwick compile: {self._name}"), pyruntime.suited_to_compiling():
             try:
-                return self._compile(site, start)
+                with dump.compile_of(self._name):
+                    return self._compile(site, start)
+            except Unavailable:
+                site.is_faulty = True
             except NOT_FAULTS:
                 raise
             except (Exception, Unsupported) as error:
@@ -206,9 +268,14 @@ class Compiler:
             self._note_recompile(site.variants[0], start)
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
         speculations = sum(variant.speculates for variant in site.variants)
-        may_peek = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
-        plan = Plan(site.history, may_peek=may_peek, is_transformed=self.settings.is_transformed)
-        plan = replace(plan, carries_subclasses=may_break and self._idle_pieces < _MOST_IDLE_PIECES)
+        may_take_hints = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
+        plan = CapturePlan(site.history, may_take_hints=may_take_hints, is_transformed=self.settings.is_transformed)
+        plan = replace(plan, inlines_compiled=not self.settings.is_optional)
+        carries_subclasses = may_break and self._idle_pieces < _MOST_IDLE_PIECES
+        traces_wrappers = carries_subclasses or not may_break
+        plan = replace(
+            plan, may_break=may_break, carries_subclasses=carries_subclasses, traces_wrappers=traces_wrappers
+        )
         with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
             outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
             if isinstance(outcome, Raises):
@@ -239,16 +306,19 @@ class Compiler:
             logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
             self._breaks.add((reason.cause, reason.location))
         self._idle_pieces = 0 if outcome.graph.nodes else self._idle_pieces + isinstance(reason, UsesSubclass)
+        dump.write("captured.txt", lambda: format_graph(outcome.graph))
         if self.settings.foreign:
-            run = hand_over(self.settings.foreign, outcome.graph, [older.value for older in outcome.vm.heap.inputs])
+            run = hand_over(self.settings.foreign, outcome.graph, outcome.examples)
+        elif self.settings.backend is native_backend:
+            run = native_backend(outcome.graph, outcome.tape, self._tally, may_append=not self.settings.is_optional)
         else:
             run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
         logger.debug("`%s` has compiled a graph of %d ops", self._name, len(outcome.graph.nodes))
         run = as_transaction(outcome.graph, run, outcome.autocast)
         self._compiles += 1
-        return _Variant(
-            outcome.make_check(), run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains
-        )
+        check = outcome.make_check()
+        dump.write("guards.txt", lambda: "\n".join(map(str, check.explain)))
+        return _Variant(check, run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains)
 
     def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)
@@ -267,7 +337,7 @@ class Compiler:
         return result
 
     def _forbid_under_fullgraph(self, reason: Unsupported) -> None:
-        if self.settings.fullgraph:
+        if self.settings.fullgraph and not isinstance(reason, Unavailable):
             cause = f"`{self._name}` cannot be captured as one graph: {reason.cause}"
             remedy = f"{reason.remedy} Without fullgraph=True this step runs eagerly.".strip()
             raise GraphBreak(describe(cause, reason.location or self._location, remedy))
@@ -279,7 +349,7 @@ class Compiler:
 
     @property
     def _name(self) -> str:
-        return getattr(self.target, "__qualname__", type(self.target).__name__)
+        return self.settings.name or getattr(self.target, "__qualname__", type(self.target).__name__)
 
     @property
     def _location(self) -> Location | None:
@@ -292,7 +362,10 @@ def reset_all() -> None:
     with _compiling:
         for compiler in list(_all_compilers):
             compiler.reset()
+    workspace.release_all()
 
+
+_pytorchs_reset = ResetListener(reset_all)
 
 torch_private.hidden_from_dynamo(Compiler.call)
 
@@ -300,16 +373,29 @@ torch_private.hidden_from_dynamo(Compiler.call)
 @handles(Compiler.call)
 def _inline_when_nested(vm: Any, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compiled code that is called during a capture becomes part of that capture."""
+    require_inlining(vm)
     target = vm.heap.pin(compiler).target
-    return TailCall(vm.heap.adopt(target, Source(vm.heap.guards.constant(target), "")), args, kwargs)
+    return TailCall(vm.heap.adopt_constant(target), args, kwargs)
+
+
+def require_inlining(vm: Any) -> None:
+    if not vm.plan.inlines_compiled:
+        raise Unsupported("the program calls code that is compiled already", "")
 
 
 def compiled_function(compiler: Compiler) -> types.FunctionType:
     """A real function, so that it binds as a method and pickles by name."""
 
-    @functools.wraps(compiler.target, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return compiler.call(args, kwargs)
 
-    compiled.torchwick_compiler = compiler  # type: ignore[attr-defined]
-    return compiled  # type: ignore[return-value]
+    return like_function(compiled, compiler.target, compiler)
+
+
+def like_function(compiled: Any, original: Any, compiler: Compiler) -> types.FunctionType:
+    """Gives it the original's name and attributes, but for the marks with which PyTorch's compiler looks through it."""
+    if inspect.isfunction(original):
+        vars(compiled).update({name: value for name, value in vars(original).items() if "dynamo" not in name})
+    functools.update_wrapper(compiled, original, updated=())
+    compiled.torchwick_compiler = compiler
+    return compiled  # type: ignore[no-any-return]

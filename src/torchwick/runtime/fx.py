@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import keyword
 import operator
 import re
@@ -12,21 +13,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from torchwick.control_flow.operators import invoke
 from torchwick.dispatch import schema
 from torchwick.dispatch.inference import is_covered
-from torchwick.dispatch.subgraphs import Staged
 from torchwick.errors import GuardFailed
 from torchwick.frontend.values import MISSING
 from torchwick.ir import symbolic
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.regions import ControlFlow
 from torchwick.ir.structure import flatten
 from torchwick.ir.symbolic import Symbolic
-from torchwick.ops import own
+from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.runtime.patterns import Results, Signature
 
 if TYPE_CHECKING:
-    from torchwick.runtime.graph import Nesting
+    from torchwick.runtime.nesting import Nesting
 
 
 def to_fx(
@@ -40,7 +42,7 @@ def to_fx(
     outputs = converter.convert()
     sources = [*graph.constants, *graph.inputs]
     for position, contents in zip(written, outputs[len(results.places) :]):
-        converter.call(own.write_back, converter.operand(sources[position]), contents)
+        converter.call(primitives.write_back, converter.operand(sources[position]), contents)
     nested = MISSING if results.has_objects else results.join(outputs)
     if not _is_literal(nested):
         nested = converter.call(_named("rebuild_results", lambda *parts: results.join(parts)), *outputs)
@@ -64,7 +66,9 @@ def _named(name: str, function: Any) -> Any:
 
 class _Converter:
     def __init__(self, graph: Graph, checks_sizes: bool = False) -> None:
-        self._source, self._graph, self._root = graph, fx.Graph(), torch.nn.Module()
+        self._source = graph
+        self._graph = fx.Graph()
+        self._root = torch.nn.Module()
         self._nodes: dict[Value, fx.Node] = {}
         self._symbols: dict[str, Any] = {}
         self._used = dataclasses.replace(graph, guards={}).used_symbols()
@@ -129,19 +133,20 @@ class _Converter:
         targets = {value: self._nodes[value] for value in written}
         self._detach(targets)
         args, kwargs = self.operand((node.args, node.kwargs))
-        if isinstance(node.op, Staged):
+        if isinstance(node.regions, ControlFlow):
             parts = [self._attribute(role, flat_module(part)) for role, part in node.subgraphs.items()]
-            invoke = node.op.invoke
-            made = self.call(_named(node.op.name, lambda parts, *args: invoke(parts, args)), parts, *args)
+            made = self.call(_named(node.op.name, functools.partial(invoke, node.regions)), parts, *args)
         else:
             made = self.call(
-                _named(node.op.name, node.op) if isinstance(node.op, own.OwnOp) else node.op, *args, **kwargs
+                _named(node.op.name, node.op) if isinstance(node.op, primitives.PrimitiveOp) else node.op,
+                *args,
+                **kwargs,
             )
         self.unpack(node.result, made)
         for value in filter(self._guessed.__contains__, node.outputs):
             lowest = [max(size.bounds[0], 0) if isinstance(size, Symbolic) else size for size in value.type.shape]
             self.call(fx.has_side_effect(_require_shape), *self.operand((value, list(value.type.shape), lowest)))
-        if targets and isinstance(node.result, Value):  # it keeps the history that it had
+        if targets and isinstance(node.result, Value):  # it keeps the autograd graph that it had
             self._nodes[node.result] = next(iter(targets.values()))
         elif is_cut:
             self._cut.update(node.outputs)

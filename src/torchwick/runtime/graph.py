@@ -6,54 +6,31 @@ import contextvars
 import copy
 import functools
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from torchwick.dispatch.attention import with_attention_fused
+from torchwick.autograd.attention import with_attention_fused
+from torchwick.dispatch import checks, seeding
 from torchwick.dispatch.replay import Runner, replay_subgraph, replay_traced
 from torchwick.dispatch.replay_writer import REMEDY
 from torchwick.errors import Error, GuardFailed, Unsupported, describe
-from torchwick.frontend import paths, tensors
+from torchwick.frontend.control_flow import paths
 from torchwick.frontend.library.registry import handles
+from torchwick.frontend.objects import tensors
 from torchwick.ir import graph as ir
 from torchwick.ir.checker import check_graph
 from torchwick.ir.printer import format_graph
-from torchwick.ir.structure import Structure, flatten, is_same_constant
-from torchwick.ir.symint import TORCH_NUMBERS, from_torch
-from torchwick.ops import own
+from torchwick.ir.structure import flatten, is_same_constant
+from torchwick.ops import primitives
 from torchwick.ops.table import aten
-from torchwick.runtime.patterns import Place, Results, Signature
+from torchwick.runtime.nesting import Nesting
+from torchwick.runtime.overlap import overlapping
+from torchwick.runtime.patterns import Arguments, Place, Results, Signature, require_order
+from torchwick.runtime.saving import pickling
 
 _capturing: contextvars.ContextVar[Any] = contextvars.ContextVar("capturing", default=None)
-
-
-@dataclass
-class Nesting:
-    """Arguments or results, less the parts that vary: those at `places` among the leaves."""
-
-    structure: Structure
-    leaves: list[Any]
-    places: list[int]
-
-    @staticmethod
-    def split(nested: Any) -> tuple[Nesting, list[Any]]:
-        leaves, structure = flatten(nested)
-        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *TORCH_NUMBERS))]
-        fixed = [None if place in places else leaf for place, leaf in enumerate(leaves)]
-        return Nesting(structure, fixed, places), [from_torch(leaves[place]) for place in places]
-
-    @property
-    def has_objects(self) -> bool:
-        return any(self.structure.objects)
-
-    def join(self, varying: Sequence[Any]) -> Any:
-        leaves = list(self.leaves)
-        for place, value in zip(self.places, varying):
-            leaves[place] = value
-        return self.structure.rebuilt(leaves)
 
 
 class Replay:
@@ -61,7 +38,10 @@ class Replay:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        self.edits_history = any(node.op in (aten.detach_.default, own.custom_function) for node in graph.all_nodes())
+        self.edits_history = any(
+            node.op in (aten.detach_.default, primitives.custom_function) for node in graph.all_nodes()
+        )
+        self.needs_real_tensors = any(node.op in (*seeding.OPS, checks.expect_offset) for node in graph.all_nodes())
 
     @functools.cached_property
     def run(self) -> Runner:
@@ -79,16 +59,19 @@ class Replay:
 @handles(Replay.__call__)
 def _replay_into_capture(vm: Any, replay: Replay, *fakes: torch.Tensor) -> Any:
     replay = vm.heap.pin(replay)
-    if replay.edits_history and own.needs_autograd(fakes):
+    if replay.edits_history and primitives.needs_autograd(fakes):
         raise Unsupported("a graph holds `detach_` or a custom autograd function, and gradients are needed")
-    token = _capturing.set(vm)
+    if replay.needs_real_tensors:
+        raise Unsupported("a graph seeds a generator or reads a storage offset")
+    token, test = _capturing.set(vm), checks.identity_test.set(vm.heap.identical)
     try:
         return tensors.recorded(vm, replay.run_in_capture, *fakes)
     finally:
         _capturing.reset(token)
+        checks.identity_test.reset(test)
 
 
-@own.OwnOp
+@primitives.PrimitiveOp
 def _carried_number(tensor: Any) -> Any:
     """A Python number that a branch or a loop holds as a tensor. A capture cannot look at it, and needs no example."""
     vm = _capturing.get()
@@ -120,9 +103,14 @@ class Graph:
         `replaced` gives the output that takes the place of an input, in the list or object that held it.
         """
         check_graph(graph)
-        self._graph, self._arguments, self._results = graph, arguments, results
-        self._names, self._written, self._replay = names, tuple(written), Replay(graph)
-        self._constants, self._replaced = tuple(graph.constants.values()), dict(replaced or {})
+        self._graph = graph
+        self._arguments = arguments
+        self._results = results
+        self._names = names
+        self._written = tuple(written)
+        self._replay = Replay(graph)
+        self._constants = tuple(graph.constants.values())
+        self._replaced = dict(replaced or {})
 
     @property
     def nodes(self) -> tuple[ir.Node, ...]:
@@ -153,17 +141,24 @@ class Graph:
         return self
 
     def __reduce__(self) -> Any:
-        from torchwick.runtime.saving.pickling import reduced
-
-        return reduced(self)
+        return pickling.reduced(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._replay, self._constants, args, kwargs)
+        inputs, places = self._bind(args, kwargs)
+        self._require_apart((*self._constants, *inputs), self._written)
+        return self._apply(self._replay, self._constants, inputs, places)
 
-    def _run(self, replay: Any, constants: Sequence[torch.Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _bind(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
         if isinstance(self._arguments, Signature):
-            return self._apply(replay, constants, *self._arguments.bind(args, kwargs))
-        return self._apply(replay, constants, self._inputs_in(self._arguments, args, kwargs), {})
+            return self._arguments.bind(args, kwargs)
+        return Arguments(self._inputs_in(self._arguments, args, kwargs), {})
+
+    def _require_apart(self, sources: Sequence[torch.Tensor], written: Collection[int]) -> None:
+        """For constants and inputs that only get their new contents at the end."""
+        if written and (pair := overlapping(sources, written)):
+            values = [*self._graph.constants, *self._graph.inputs]
+            target, other = (f"`{values[position].name or 'a constant'}`" for position in pair)
+            raise GuardFailed(f"the graph writes to {target} last, so it may not share memory with {other}")
 
     def _apply(self, replay: Any, constants: Sequence[Any], inputs: Sequence[Any], places: dict[int, Place]) -> Any:
         for position in self._replaced:
@@ -175,15 +170,17 @@ class Graph:
         for position, output in self._replaced.items():
             places[position].set(outputs[output])
         for position, contents in zip(self._written, outputs[len(self._results.places) :]):
-            own.write_back(sources[position], contents)
+            primitives.write_back(sources[position], contents)
         return self._results.join(outputs)
 
     def _inputs_in(self, expected: Nesting, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         for name in self._names[len(args) :]:
             args += (kwargs.pop(name),) if name in kwargs else ()
-        leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
+        by_name = {name: kwargs[name] for name in expected.keywords if name in kwargs} | kwargs
+        leaves, structure = flatten((args, by_name))
         if structure != expected.structure:
-            wanted, given = expected.join(["tensor"] * len(expected.places)), structure.rebuilt(["..."] * len(leaves))
+            wanted = expected.join(["tensor"] * len(expected.places))
+            given = structure.rebuilt(["..."] * len(leaves))
             raise GuardFailed(describe(f"the graph takes (args, kwargs) like {wanted}, and got {given}", None, REMEDY))
         for place, (leaf, fixed) in enumerate(zip(leaves, expected.leaves)):
             if not (isinstance(leaf, torch.Tensor) if place in expected.places else is_same_constant(leaf, fixed)):
@@ -191,4 +188,5 @@ class Graph:
                 raise GuardFailed(
                     describe(f"the graph was given {reprlib.repr(leaf)} in place of {wanted}", None, REMEDY)
                 )
+        require_order(expected.ordered, kwargs)
         return [leaves[place] for place in expected.places]

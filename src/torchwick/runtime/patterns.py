@@ -38,6 +38,7 @@ class Branch:
     items: dict[Any, Pattern] = field(default_factory=dict)
     attributes: dict[str, Pattern] = field(default_factory=dict)
     fields: tuple[str, ...] = ()  # of a named tuple or a dataclass
+    is_ordered: bool = False  # a mapping among the arguments, whose order the program may depend on
 
 
 Pattern = Slot | Fixed | Branch
@@ -47,7 +48,7 @@ class Blank(int):
     """Stands for an output while a result is taken apart. It is an int so that a `torch.Size` can hold it."""
 
     def _refuse(self, *args: Any) -> NoReturn:
-        raise Unsupported("its result has text that shows a tensor or a varying size", "Return the value itself.")
+        raise Unsupported("its result has text that shows a tensor or a dynamic size", "Return the value itself.")
 
     __repr__ = __str__ = __format__ = _refuse
 
@@ -130,6 +131,14 @@ def tips(pattern: Pattern, path: str = "") -> Iterator[tuple[str, Slot | Fixed]]
         yield from tips(part, f"{path}.{name}")
 
 
+def mappings_in(pattern: Pattern) -> Iterator[Branch]:
+    """Those that have more than one order."""
+    if isinstance(pattern, Branch):
+        yield from [pattern] if pattern.kind == "mapping" and len(pattern.items) > 1 else []
+        for part in (*pattern.items.values(), *pattern.attributes.values()):
+            yield from mappings_in(part)
+
+
 def built(pattern: Pattern, values: Sequence[Any]) -> Any:
     """No code of the pattern's classes runs."""
     if not isinstance(pattern, Branch):
@@ -210,6 +219,7 @@ class Signature:
     positional: tuple[str, ...]  # the function's parameters, whether or not the example gave them
     patterns: dict[str, Pattern]
     count: int
+    ordered: tuple[str, ...] = ()  # keywords that must come in this order
 
     def join(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return (), {name: built(pattern, inputs) for name, pattern in self.patterns.items()}
@@ -235,10 +245,17 @@ class Signature:
             if name not in given:
                 raise self._wrong_call(f"`{name}` is missing")
             _match(pattern, given[name], name, None, found)
+        require_order(self.ordered, kwargs)
         return found
 
     def _wrong_call(self, problem: str) -> GuardFailed:
         return GuardFailed(f"the program takes the arguments ({', '.join(self.patterns)}), and {problem}")
+
+
+def require_order(ordered: Sequence[str], kwargs: dict[str, Any]) -> None:
+    if ordered and (given := [name for name in kwargs if name in ordered]) != list(ordered):
+        cause = f"the program goes through its keyword arguments in the order ({', '.join(ordered)})"
+        raise GuardFailed(f"{cause}, and was given ({', '.join(given)})")
 
 
 def _match(pattern: Pattern, value: Any, path: str, place: Place | None, found: Arguments) -> None:
@@ -257,10 +274,13 @@ def _match(pattern: Pattern, value: Any, path: str, place: Place | None, found: 
         for key, part in pattern.items.items():
             _match(part, value[key], f"{path}[{key}]", Place(value, key, False), found)
     else:
-        parts, is_mapping = pattern.items or pattern.attributes, isinstance(value, Mapping)
+        parts = pattern.items or pattern.attributes
+        is_mapping = isinstance(value, Mapping)
         entries = value if is_mapping else attributes_of(value)
         if entries.keys() != parts.keys() or not (is_mapping or _kind_of(value) == "object"):
             raise _mismatch(path, f"a mapping or an object with exactly {', '.join(map(repr, parts))}", value)
+        if pattern.is_ordered and list(entries) != list(parts):
+            raise _mismatch(f"list({path})", f"{list(parts)}, since the program may depend on the order", list(entries))
         for key, part in parts.items():
             inner = f"{path}[{key!r}]" if is_mapping else f"{path}.{key}"
             _match(part, entries[key], inner, Place(value, key, not is_mapping), found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,17 @@ from typing import Any
 
 import torch
 
-from torchwick import torch_private
 from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.fake_tensor import is_wrapper_subclass
+from torchwick.dispatch.hooks import is_compiling
 from torchwick.errors import Error, describe
-from torchwick.ops import own
+from torchwick.host import torch_private
+from torchwick.ops import primitives
 from torchwick.runtime import fitting
 from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler
 from torchwick.runtime.graph import Graph
+from torchwick.runtime.overlap import overlapping
 from torchwick.runtime.patterns import Arguments, Signature
 from torchwick.runtime.settings import Settings
 
@@ -34,7 +38,9 @@ def module_of(model: Any) -> torch.nn.Module:
 def state_of(model: Any) -> dict[str, torch.Tensor]:
     """The parameters and buffers of a module, or of the module that a method is bound to."""
     module = module_of(model)
-    return dict(module.named_parameters()) | dict(module.named_buffers())
+    state: dict[str, Any] = dict(module.named_parameters()) | dict(module.named_buffers())
+    has_wrappers = any(is_wrapper_subclass(type(tensor)) for tensor in state.values())
+    return state_of(mirror(module, torch.nn.Module())) if has_wrappers else state
 
 
 def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
@@ -47,14 +53,19 @@ class Variant:
 
     def __init__(self, graph: Graph, sources: Sequence[Path | torch.Tensor], frozen: Sequence[int] = ()) -> None:
         """`sources` give the graph's constants. The `frozen` constants and inputs would get a wrong gradient."""
-        self.graph, self.sources, self.frozen = graph, list(sources), tuple(frozen)
+        self.graph = graph
+        self.sources = list(sources)
+        self.frozen = tuple(frozen)
         self.torchwick_compiler = Compiler(graph._replay, _SETTINGS)
         self.layouts = fitting.layouts_for(graph._graph)
 
     @functools.cached_property
     def _written(self) -> set[int]:
-        graph, constants = self.graph._graph, len(self.sources)
-        return {*map(graph.inputs.index, written_inputs(graph)), *(place - constants for place in self.graph._written)}
+        """Positions among the constants and inputs."""
+        graph = self.graph._graph
+        sources = [*graph.constants, *graph.inputs]
+        changed = written_inputs(dataclasses.replace(graph, inputs=sources))
+        return {*map(sources.index, changed), *self.graph._written}
 
     @staticmethod
     def of(graph: Graph, state: Mapping[str, torch.Tensor], frozen: Sequence[int] = ()) -> Variant:
@@ -77,11 +88,23 @@ class Variant:
 
     def run(self, program: Program, arguments: Arguments, layouts: Sequence[Any]) -> Any:
         inputs = [fitting.laid_out(tensor, strides) for tensor, strides in zip(arguments.tensors, layouts)]
-        result = self.graph._apply(self.compiled, self.constants_in(program), inputs, arguments.places)
-        for position, (given, used) in enumerate(zip(arguments.tensors, inputs)):
-            if used is not given and position in self._written:
-                own.write_back(given, used)
+        constants = self.constants_in(program)
+        pairs = enumerate(zip(arguments.tensors, inputs), len(constants))
+        copied = {position: pair for position, pair in pairs if pair[0] is not pair[1]}
+        self.graph._require_apart((*constants, *arguments.tensors), self._written if copied else self.graph._written)
+        result = self.graph._apply(self.compiled, constants, inputs, arguments.places)
+        for position, (given, used) in copied.items():
+            if position in self._written:
+                primitives.write_back(given, used)
         return result
+
+    def takes_as_they_are(self, program: Program, inputs: Sequence[torch.Tensor]) -> bool:
+        """For a graph without writes. A capture cannot tell which tensors will share memory, so it is told no."""
+        if is_compiling() or (layouts := self.layouts(*(tensor.shape for tensor in inputs))) is None:
+            return False
+        if None in layouts or not all(map(fitting.has_strides, inputs, layouts)):
+            return False
+        return not (self.graph._written and overlapping((*self.constants_in(program), *inputs), self.graph._written))
 
 
 def _member(module: Any, path: Path) -> Any:
@@ -96,12 +119,16 @@ class Method:
 
     variants: list[Variant]
     limits: Sequence[fitting.Limit] = ()
+    in_place: Variant | None = None  # a trace as it was before `force_outplace`, for the calls that need that
 
     def call(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = self.variants[0]
+        arguments = first.graph._bind(args, kwargs)
+        as_they_are = [None] * len(arguments.tensors)
+        if self.in_place and not first.takes_as_they_are(program, arguments.tensors):
+            return self.in_place.run(program, arguments, as_they_are)
         if not isinstance(first.graph._arguments, Signature):
-            return first.graph._run(first.compiled, first.constants_in(program), args, kwargs)
-        arguments = first.graph._arguments.bind(args, kwargs)
+            return first.run(program, arguments, as_they_are)
         fitting.require_in_range(first.graph._graph, self.limits, arguments.tensors)
         shapes = [tensor.shape for tensor in arguments.tensors]
         for variant in self.variants:
@@ -114,7 +141,8 @@ class BoundMethod:
     """A method of a program. It has a `graph` too."""
 
     def __init__(self, program: Program, method: Method) -> None:
-        self._program, self._method = program, method
+        self._program = program
+        self._method = method
 
     @property
     def graph(self) -> Graph:
@@ -153,7 +181,8 @@ class Program(torch.nn.Module):
     def torchwick_compiler(self) -> Compiler:
         """For `stats`, which adds up its parts."""
         whole = Compiler(self, _SETTINGS)
-        whole.parts = dict(enumerate(variant for method in self._methods.values() for variant in method.variants))
+        variants = (variant for method in self._methods.values() for variant in (*method.variants, method.in_place))
+        whole.parts = dict(enumerate(filter(None, variants)))
         return whole
 
     def __getattr__(self, name: str) -> Any:
@@ -171,13 +200,25 @@ def is_method_name(name: Any) -> bool:
 
 
 def mirror(source: torch.nn.Module, copy: torch.nn.Module) -> torch.nn.Module:
-    """Gives `copy` the same tree of members, and none of the code."""
+    """Gives `copy` the same tree of members, and none of the code, not even a tensor subclass's."""
     copy.training = source.training
-    (*tensors, children), (*tensor_copies, child_copies) = tables_of(source), tables_of(copy)
+    (*tensors, children) = tables_of(source)
+    (*tensor_copies, child_copies) = tables_of(copy)
     for table, table_copy in zip(tensors, tensor_copies):
-        table_copy.update(table)
+        for name, tensor in table.items():
+            if is_wrapper_subclass(type(tensor)):
+                child_copies[name] = mirror(_as_module(tensor), torch.nn.Module())
+            else:
+                table_copy[name] = tensor
     torch_private.transient_buffer_names(copy).update(torch_private.transient_buffer_names(source))
     for name, child in children.items():
         if child is not None:
             mirror(child, child_copies.setdefault(name, torch.nn.Module()))
     return copy
+
+
+def _as_module(wrapper: Any) -> torch.nn.Module:
+    """Its buffers are the tensors that the wrapper holds."""
+    module = torch.nn.Module()
+    tables_of(module)[1].update({name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]})
+    return module

@@ -31,7 +31,10 @@ class Settings:
     dynamic: bool | None = None
     is_transformed: bool = False  # it serves calls under `torch.func`
     is_quiet: bool = False  # what cannot be captured whole runs eagerly, without a word
+    is_optional: bool = False  # nobody asked for it, so it never warns, and calls of compiled code stay calls
     foreign: ForeignBackend | None = None  # takes the place of `backend`
+    is_forced: bool = False  # its back end comes from the stance
+    name: str | None = None  # in place of the callable's own
 
 
 def total_of(parts: Sequence[Stats]) -> Stats:

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from torchwick import pyruntime, torch_private
+from torchwick.autograd.backward import Tape
 from torchwick.dispatch.aliasing import written_inputs, written_values
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured
 from torchwick.errors import Mismatch, describe
+from torchwick.host import pyruntime, torch_private
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.symbolic import Symbolic, substituted
 from torchwick.ir.types import TensorType
-from torchwick.ops.own import OwnOp
-from torchwick.passes.backward import Tape
+from torchwick.ops.primitives import PrimitiveOp
 from torchwick.runtime.backends import Backend, Tally
 
 # Of an element's own size, and a tenth of that of the largest element, since sums may be reordered.
@@ -32,12 +32,15 @@ _REMEDY = (
 
 
 def checked_backend(backend: Backend, graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
-    run, reference = backend(graph, tape, tally), replay_captured(_without_effects(graph))
-    written, draws = [graph.inputs.index(value) for value in written_inputs(graph)], draws_in(graph) or ()
+    run = backend(graph, tape, tally)
+    reference = replay_captured(_without_effects(graph))
+    written = [graph.inputs.index(value) for value in written_inputs(graph)]
+    draws = draws_in(graph) or ()
 
     def run_and_compare(*args: Any) -> tuple[Any, ...]:
         before = _Moment(args, written, RandomState.used_by(draws))
-        outputs, after = run(*args), RandomState.used_by(draws)
+        outputs = run(*args)
+        after = RandomState.used_by(draws)
         try:
             got = [*outputs, *(args[position] for position in written)]
             if found := _first_difference([*graph.outputs, *written_inputs(graph)], got, before.replay(reference)):
@@ -92,7 +95,11 @@ def _copies(args: Sequence[Any], written: list[int]) -> list[Any]:
 def _without_effects(graph: Graph) -> Graph:
     """An op that gives nothing and writes nothing is there for its effect, which must happen once."""
     return graph.with_nodes(
-        [node for node in graph.nodes if node.result is not None or isinstance(node.op, OwnOp) or written_values(node)]
+        [
+            node
+            for node in graph.nodes
+            if node.result is not None or isinstance(node.op, PrimitiveOp) or written_values(node)
+        ]
     )
 
 

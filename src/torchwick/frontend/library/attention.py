@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchwick.dispatch.attention import attend
-from torchwick.frontend import tensors
+from torchwick.autograd.attention import attend
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles_each
+from torchwick.frontend.objects import tensors
 from torchwick.frontend.values import MISSING
 from torchwick.ops.table import aten
-
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
 
 
 @handles_each(
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     aten.scaled_dot_product_attention,
     aten.scaled_dot_product_attention.default,
 )
-def attention(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
+def attention(function: Any, vm: CallContext, /, *args: Any, **kwargs: Any) -> Any:
     dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0)
     if (type(dropout) in (int, float) and dropout == 0) or vm.plan.is_exported:
         return MISSING

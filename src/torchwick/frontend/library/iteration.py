@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchwick.frontend import attributes, bodies, iterators, protocols
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
-from torchwick.frontend.plain import by_value
+from torchwick.frontend.objects import attributes, iterators, polyfills, protocols
+from torchwick.frontend.objects.plain import by_value
 from torchwick.frontend.values import ATOM_TYPES, MISSING, Counted, natively
-
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
 
 handles(iter)(protocols.get_iterator)
 
 
 @handles(next)
-def next_item(vm: Interpreter, iterator: Any, default: Any = MISSING) -> Any:
+def next_item(vm: CallContext, iterator: Any, default: Any = MISSING) -> Any:
     if default is MISSING:
         return protocols.invoke(vm, iterator, "__next__")
     item = protocols.advance(vm, iterator)
@@ -25,26 +23,27 @@ def next_item(vm: Interpreter, iterator: Any, default: Any = MISSING) -> Any:
 
 
 @handles(reversed)
-def backwards(vm: Interpreter, sequence: Any) -> Any:
+def backwards(vm: CallContext, sequence: Any) -> Any:
     if type(sequence) is tuple or type(sequence) in ATOM_TYPES:
         return natively(reversed, sequence)
     method = attributes.special_method(vm, sequence, "__reversed__")
-    return vm.call_body(bodies.iterate_backwards, sequence) if method is MISSING else vm.call(method)
+    return vm.call_polyfill(polyfills.iterate_backwards, sequence) if method is MISSING else vm.call(method)
 
 
 # Every model uses these two, so they stay native unless they would run the program's code.
 
 
 @handles(zip)
-def zip_items(vm: Interpreter, *iterables: Any, strict: Any = False) -> Any:
-    sources, strict = tuple(protocols.get_iterator(vm, part) for part in iterables), protocols.truth(vm, strict)
+def zip_items(vm: CallContext, *iterables: Any, strict: Any = False) -> Any:
+    sources = tuple(protocols.get_iterator(vm, part) for part in iterables)
+    strict = protocols.truth(vm, strict)
     if any(protocols.is_interpreted(vm, source) for source in sources):
         return vm.call(iterators.Zip, sources, strict)
     return zip(*(protocols.for_native_code(vm, source) for source in sources), strict=strict)
 
 
 @handles(enumerate)
-def number_items(vm: Interpreter, iterable: Any, start: Any = 0) -> Any:
+def number_items(vm: CallContext, iterable: Any, start: Any = 0) -> Any:
     start = natively(int.__index__, by_value(vm, start))
     source = protocols.get_iterator(vm, iterable)
     if protocols.is_interpreted(vm, source):
@@ -63,22 +62,22 @@ _IMITATIONS = {
 
 
 @handles_each(*_IMITATIONS)
-def imitate(kind: Any, vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+def imitate(kind: Any, vm: CallContext, *args: Any, **kwargs: Any) -> Any:
     return MISSING if kind is map and kwargs else vm.call(_IMITATIONS[kind], *args, **kwargs)
 
 
 @handles(itertools.chain)
-def chain(vm: Interpreter, *iterables: Any) -> Any:
+def chain(vm: CallContext, *iterables: Any) -> Any:
     return vm.call(iterators.Chain, iterables)
 
 
 @handles(vars(itertools.chain)["from_iterable"])
-def chain_all(vm: Interpreter, cls: type, iterables: Any) -> Any:
+def chain_all(vm: CallContext, cls: type, iterables: Any) -> Any:
     return vm.call(iterators.Chain, iterables) if cls is itertools.chain else MISSING
 
 
 @handles(itertools.islice)
-def slice_items(vm: Interpreter, iterable: Any, *bounds: Any) -> Any:
+def slice_items(vm: CallContext, iterable: Any, *bounds: Any) -> Any:
     bounds = by_value(vm, bounds)
     natively(itertools.islice, (), *bounds)  # for its errors
     wanted = slice(*bounds)
@@ -86,28 +85,28 @@ def slice_items(vm: Interpreter, iterable: Any, *bounds: Any) -> Any:
 
 
 @handles(itertools.tee)
-def tee(vm: Interpreter, *args: Any) -> Any:
-    return vm.call_body(iterators.tee, *args)
+def tee(vm: CallContext, *args: Any) -> Any:
+    return vm.call_polyfill(iterators.tee, *args)
 
 
 # These depend only on their arguments and on how many items were taken.
 
 
 @handles(itertools.count)
-def count(vm: Interpreter, *args: Any, **kwargs: Any) -> Any:
+def count(vm: CallContext, *args: Any, **kwargs: Any) -> Any:
     return Counted(itertools.count, by_value(vm, args), by_value(vm, kwargs))
 
 
 @handles(itertools.repeat)
-def repeat(vm: Interpreter, item: Any, *args: Any, **kwargs: Any) -> Any:
+def repeat(vm: CallContext, item: Any, *args: Any, **kwargs: Any) -> Any:
     return Counted(itertools.repeat, (item, *by_value(vm, args)), by_value(vm, kwargs))
 
 
 @handles(itertools.product)
-def product(vm: Interpreter, *iterables: Any, **kwargs: Any) -> Any:
+def product(vm: CallContext, *iterables: Any, **kwargs: Any) -> Any:
     return Counted(itertools.product, tuple(vm.call(tuple, part) for part in iterables), by_value(vm, kwargs))
 
 
 @handles_each(itertools.combinations, itertools.combinations_with_replacement, itertools.permutations)
-def choose(kind: Any, vm: Interpreter, iterable: Any, *args: Any, **kwargs: Any) -> Any:
+def choose(kind: Any, vm: CallContext, iterable: Any, *args: Any, **kwargs: Any) -> Any:
     return Counted(kind, (vm.call(tuple, iterable), *by_value(vm, args)), by_value(vm, kwargs))

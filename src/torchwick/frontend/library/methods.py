@@ -6,30 +6,31 @@ import math
 import re
 import threading
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, containers, numbers, protocols, tensors
-from torchwick.frontend.generators import Generator
-from torchwick.frontend.iterators import Imitation
-from torchwick.frontend.library import objects
-from torchwick.frontend.plain import DICT_VIEWS, as_key, by_value
+from torchwick.frontend.library import objects, subclasses
+from torchwick.frontend.library.interface import CallContext
+from torchwick.frontend.objects import attributes, containers, extremes, numbers, polyfills, protocols, tensors
+from torchwick.frontend.objects.generators import Generator
+from torchwick.frontend.objects.iterators import Imitation
+from torchwick.frontend.objects.plain import DICT_VIEWS, as_key, by_value
 from torchwick.frontend.values import ATOM_TYPES, MISSING, Counted, NextItem, name_of, natively
-
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
+from torchwick.host import compatibility
 
 _LOCK = type(threading.Lock())
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-_GENERATOR_METHODS = [vars(types.GeneratorType)[name] for name in ("__next__", "send", "throw", "close")]
-_PURE_MODULES = ("math", "cmath", "unicodedata")
+_GENERATOR_ARGUMENTS = {"__next__": (0,), "send": (1,), "throw": (1, 2, 3), "close": (0,)}  # how many each takes
+_GENERATOR_METHODS = [vars(types.GeneratorType)[name] for name in _GENERATOR_ARGUMENTS]
+_PURE_MODULES = ("math", "math.integer", "cmath", "unicodedata")
 
 
-def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool) -> Any:
+def call_native(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool) -> Any:
     if tensors.is_operator(function):
-        return tensors.call_operator(vm, function, *args, **kwargs)
+        args = extremes.as_operands(vm, function.__name__, args)
+        return subclasses.call_operator(vm, function, args, kwargs)
     result = MISSING
     if function in _GENERATOR_METHODS and args and (generator := vm.generator_for(args[0])):
         result = _call_on_generator(vm, generator, function.__name__, args[1:], resumable)
@@ -40,18 +41,22 @@ def call_native(vm: Interpreter, function: Any, args: tuple[Any, ...], kwargs: d
     elif getattr(function.__self__, "__name__", None) in _PURE_MODULES:
         result = natively(function, *by_value(vm, args), **by_value(vm, kwargs))
     if result is MISSING:
+        if str(getattr(function, "__module__", "")).startswith("torch"):  # it may be one that we knew by another name
+            compatibility.require(compatibility.Feature.SOME_STEPS)
         raise Unsupported(f"`{name_of(function)}` is native code whose effects are unknown")
     return result
 
 
-def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(vm: CallContext, method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__objclass__, method.__name__
+    if name in ("__getattribute__", "__setattr__", "__delattr__") and not (args and isinstance(args[0], str)):
+        return MISSING
     if name == "__getattribute__":
         return attributes.native_getattribute(vm, method, receiver, *args)
     if name in ("__setattr__", "__delattr__"):
         attributes.native_setattr(vm, method, receiver, *args)
         return None
-    if name == "__get__":
+    if name == "__get__" and args:
         instance = MISSING if args[0] is None else args[0]
         return attributes.native_get(
             vm, owner, receiver, instance, args[1] if args[1:] else vm.classes.type_of(instance)
@@ -64,7 +69,7 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
         return _call_on_atom(vm, method, receiver, args, kwargs)
     if issubclass(type(receiver), Imitation) and name in ("__iter__", "__next__", "__copy__"):
         return protocols.invoke(vm, receiver, name)
-    if vm.heap.older(receiver):
+    if vm.heap.tracked(receiver):
         if name == "__next__":
             raise NextItem(f"the program advances a `{type(receiver).__name__}` from outside the call", "Pass a list.")
         return receiver if name == "__iter__" and hasattr(owner, "__next__") else MISSING
@@ -83,9 +88,11 @@ def _call_method(vm: Interpreter, method: Any, receiver: Any, /, *args: Any, **k
     return MISSING
 
 
-def _call_on_atom(vm: Interpreter, method: Any, receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_on_atom(vm: CallContext, method: Any, receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = method.__name__
     if name in ("__enter__", "__exit__"):
+        return MISSING
+    if name in ("join", "__getitem__") and len(args) != 1:
         return MISSING
     if name == "join":
         args = (protocols.all_items(vm, *args),)
@@ -97,13 +104,15 @@ def _call_on_atom(vm: Interpreter, method: Any, receiver: Any, args: tuple[Any, 
     return natively(method, by_value(vm, receiver), *by_value(vm, args), **by_value(vm, kwargs))
 
 
-def _call_on_generator(vm: Interpreter, generator: Generator, name: str, args: tuple[Any, ...], resumable: bool) -> Any:
+def _call_on_generator(vm: CallContext, generator: Generator, name: str, args: tuple[Any, ...], resumable: bool) -> Any:
+    if len(args) not in _GENERATOR_ARGUMENTS[name]:
+        return MISSING
     if name == "throw":
         error = args[1] if args[1:] and args[1] is not None else args[0]
         error = vm.call(error) if isinstance(error, type) else error
         return (
             generator.throw(error, resumable)
-            if isinstance(error, BaseException) and not vm.heap.older(error)
+            if isinstance(error, BaseException) and not vm.heap.tracked(error)
             else MISSING
         )
     if name == "close":
@@ -113,11 +122,13 @@ def _call_on_generator(vm: Interpreter, generator: Generator, name: str, args: t
     return generator.send(value, resumable)
 
 
-def _call_on_view(vm: Interpreter, method: Any, view: Any, args: tuple[Any, ...]) -> Any:
+def _call_on_view(vm: CallContext, method: Any, view: Any, args: tuple[Any, ...]) -> Any:
     name = method.__name__
     if name in ("__iter__", "__reversed__", "__len__"):
         return natively(method, view)
-    if name == "__contains__":
+    if name == "__contains__" and len(args) == 1:
         is_keys = isinstance(view, DICT_VIEWS[0])
-        return natively(method, view, as_key(vm, *args)) if is_keys else vm.call_body(bodies.contains, view, *args)
+        return (
+            natively(method, view, as_key(vm, *args)) if is_keys else vm.call_polyfill(polyfills.contains, view, *args)
+        )
     return natively(getattr(by_value(vm, view), name), *by_value(vm, args))

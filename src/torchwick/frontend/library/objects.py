@@ -9,14 +9,16 @@ import functools
 import operator
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, bodies, containers, protocols
-from torchwick.frontend.heap import CELL_CONTENTS
-from torchwick.frontend.iterators import Imitation
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
-from torchwick.frontend.plain import by_value
+from torchwick.frontend.objects import attributes, containers, polyfills, protocols
+from torchwick.frontend.objects.heap import CELL_CONTENTS
+from torchwick.frontend.objects.iterators import Imitation
+from torchwick.frontend.objects.plain import by_value
+from torchwick.frontend.objects.shadows import FROZEN_DICTS
 from torchwick.frontend.values import (
     ATOM_TYPES,
     MISSING,
@@ -29,18 +31,16 @@ from torchwick.frontend.values import (
     parts_of_caller,
 )
 
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
-
 # Their `__new__` makes an empty object, whatever the arguments.
 EMPTY_AT_FIRST = (object, list, dict, set, collections.OrderedDict, collections.deque, types.SimpleNamespace)
 
 
 @handles(type.__call__)
-def instantiate(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def instantiate(vm: CallContext, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if vm.classes.lookup(cls, "__del__") is not MISSING:
         raise Unsupported(f"`{name_of(cls)}` has a finalizer")
-    new, init = attributes.get_attribute(vm, cls, "__new__"), vm.classes.lookup(cls, "__init__")
+    new = attributes.get_attribute(vm, cls, "__new__")
+    init = vm.classes.lookup(cls, "__init__")
     if (args or kwargs) and new is object.__new__ and init is object.__init__:
         raise Raised(TypeError(f"{cls.__name__}() takes no arguments"))
     instance = vm.call(new, cls, *args, **kwargs)
@@ -49,63 +49,67 @@ def instantiate(vm: Interpreter, cls: type, /, *args: Any, **kwargs: Any) -> Any
     return instance
 
 
-def allocate(vm: Interpreter, base: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def allocate(vm: CallContext, base: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """`base.__new__(cls, ...)`, or MISSING if what that does is unknown."""
     if base in EMPTY_AT_FIRST or base is collections.defaultdict:
         return natively(base.__new__, cls)
     if base is tuple or base is frozenset:
         collect = protocols.all_items if base is tuple else containers.as_keys
         return natively(base.__new__, cls, *(collect(vm, arg) for arg in args))
+    if base in FROZEN_DICTS and cls is base:
+        return natively(base, *(containers.as_entries(vm, arg) for arg in args), **kwargs)
     if issubclass(base, BaseException):
         return natively(base.__new__, cls, *args)
     if base in ATOM_TYPES:
         return natively(base.__new__, cls, *by_value(vm, args), **by_value(vm, kwargs))
     if base is functools.partial:
-        return natively(base.__new__, cls, *args, **kwargs) if type(args[0]) is not base else MISSING
+        return natively(base.__new__, cls, *args, **kwargs) if args and type(args[0]) is not base else MISSING
     if base in (operator.itemgetter, operator.attrgetter):
-        return base(*by_value(vm, args))
+        return natively(base, *by_value(vm, args))
     if base is operator.methodcaller:
         return natively(base, *by_value(vm, args[:1]), *args[1:], **kwargs)
     if base in (types.MethodType, types.MappingProxyType) and cls is base:
-        # These would look inside an older object, or let the program do so.
-        is_safe = base is types.MethodType or not vm.heap.older(args[0])
+        # These would look inside a tracked object, or let the program do so.
+        is_safe = base is types.MethodType or not any(map(vm.heap.tracked, args))
         return natively(base, *args) if is_safe else MISSING
     return MISSING
 
 
 @handles(object.__init__, object.__init_subclass__)
-def do_nothing(vm: Interpreter, /, *args: Any, **kwargs: Any) -> None:
+def do_nothing(vm: CallContext, /, *args: Any, **kwargs: Any) -> None:
     return None
 
 
 @handles_each(staticmethod, classmethod, property)
-def make_descriptor(kind: type, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    return MISSING if any(map(vm.heap.older, (*args, *kwargs.values()))) else natively(kind, *args, **kwargs)
+def make_descriptor(kind: type, vm: CallContext, /, *args: Any, **kwargs: Any) -> Any:
+    return MISSING if any(map(vm.heap.tracked, (*args, *kwargs.values()))) else natively(kind, *args, **kwargs)
 
 
 @handles(types.SimpleNamespace.__init__)
-def fill_namespace(vm: Interpreter, namespace: Any, /, **kwargs: Any) -> None:
+def fill_namespace(vm: CallContext, namespace: Any, /, **kwargs: Any) -> None:
     containers.call_method(vm, dict.update, attributes.instance_dict(vm, namespace), **kwargs)
 
 
-def _visible_class(vm: Interpreter, value: Any) -> type:
+def _visible_class(vm: CallContext, value: Any) -> type:
     cls = vm.classes.type_of(value)
     return cls.original if issubclass(cls, Imitation) else cls
 
 
 @handles(type)
-def type_of(vm: Interpreter, value: Any, *class_body: Any) -> Any:
+def type_of(vm: CallContext, value: Any, *class_body: Any) -> Any:
     return instantiate(vm, type, value, *class_body) if class_body else _visible_class(vm, value)
 
 
 @handles(super)
-def make_super(vm: Interpreter, *args: Any) -> Super:
+def make_super(vm: CallContext, *args: Any) -> Super:
+    if len(args) not in (0, 2):
+        raise Unsupported("`super` is given a class without an object")
     assert vm.frame is not None
     return Super(*(args or vm.frame.implicit_super_arguments(lambda cell: vm.heap.read_field(cell, CELL_CONTENTS))))
 
 
 @handles_each(isinstance, issubclass)
-def test_class(builtin: Any, vm: Interpreter, subject: Any, wanted: Any) -> bool:
+def test_class(builtin: Any, vm: CallContext, subject: Any, wanted: Any) -> bool:
     if isinstance(wanted, tuple | types.UnionType):
         options = wanted if isinstance(wanted, tuple) else wanted.__args__
         return any(
@@ -118,37 +122,41 @@ def test_class(builtin: Any, vm: Interpreter, subject: Any, wanted: Any) -> bool
     return protocols.truth(vm, protocols.invoke(vm, wanted, hook, subject))
 
 
-def _claimed_class(vm: Interpreter, instance: Any) -> type:
+def _claimed_class(vm: CallContext, instance: Any) -> type:
+    """A proxy or a mock may give another class as its `__class__`."""
     cls = _visible_class(vm, instance)
-    if vm.classes.lookup(cls, "__class__") is not vars(object)["__class__"]:
-        raise Unsupported(f"`{name_of(cls)}` pretends to be another class")
-    return cls
+    if vm.classes.lookup(cls, "__class__") is vars(object)["__class__"]:
+        return cls
+    claimed = attributes.find_attribute(vm, instance, "__class__")
+    return claimed if issubclass(type(claimed), type) else cls
 
 
 @handles(type.__instancecheck__)
-def is_instance(vm: Interpreter, cls: type, instance: Any) -> bool:
-    return vm.classes.is_subclass(_claimed_class(vm, instance), cls)
+def is_instance(vm: CallContext, cls: type, instance: Any) -> bool:
+    is_really = vm.classes.is_subclass(_visible_class(vm, instance), cls)
+    return is_really or vm.classes.is_subclass(_claimed_class(vm, instance), cls)
 
 
 @handles(type.__subclasscheck__)
-def is_subclass(vm: Interpreter, cls: type, candidate: Any) -> bool:
+def is_subclass(vm: CallContext, cls: type, candidate: Any) -> bool:
     if not isinstance(candidate, type):
         raise Raised(TypeError("issubclass() arg 1 must be a class"))
     return vm.classes.is_subclass(candidate, cls)
 
 
 @handles(abc.ABCMeta.__instancecheck__)
-def is_abstract_instance(vm: Interpreter, cls: type, instance: Any) -> Any:
-    return vm.heap.query(issubclass, _claimed_class(vm, instance), cls)
+def is_abstract_instance(vm: CallContext, cls: type, instance: Any) -> Any:
+    candidates = _claimed_class(vm, instance), _visible_class(vm, instance)
+    return any(vm.heap.query(issubclass, candidate, cls) for candidate in dict.fromkeys(candidates))
 
 
 @handles(abc.ABCMeta.__subclasscheck__)
-def is_abstract_subclass(vm: Interpreter, cls: type, candidate: Any) -> Any:
-    return vm.heap.query(issubclass, candidate, cls)
+def is_abstract_subclass(vm: CallContext, cls: type, candidate: Any) -> Any:
+    return vm.heap.query(abc.ABCMeta.__subclasscheck__, cls, candidate)
 
 
 @handles(getattr)
-def get_or_default(vm: Interpreter, owner: Any, name: str, default: Any = MISSING) -> Any:
+def get_or_default(vm: CallContext, owner: Any, name: str, default: Any = MISSING) -> Any:
     if default is MISSING:
         return attributes.get_attribute(vm, owner, _attribute_name(name))
     found = attributes.find_attribute(vm, owner, _attribute_name(name))
@@ -162,59 +170,59 @@ def _attribute_name(name: Any) -> str:
 
 
 @handles(hasattr)
-def has_attribute(vm: Interpreter, owner: Any, name: str) -> bool:
+def has_attribute(vm: CallContext, owner: Any, name: str) -> bool:
     return attributes.find_attribute(vm, owner, _attribute_name(name)) is not MISSING
 
 
 @handles(setattr, delattr)
-def change_attribute(vm: Interpreter, owner: Any, name: str, value: Any = MISSING) -> None:
+def change_attribute(vm: CallContext, owner: Any, name: str, value: Any = MISSING) -> None:
     attributes.set_attribute(vm, owner, _attribute_name(name), value)
 
 
 @handles(vars)
-def namespace_of(vm: Interpreter, owner: Any) -> Any:
+def namespace_of(vm: CallContext, owner: Any) -> Any:
     return attributes.get_attribute(vm, owner, "__dict__")
 
 
 @handles(callable)
-def is_callable(vm: Interpreter, value: Any) -> bool:
+def is_callable(vm: CallContext, value: Any) -> bool:
     return vm.classes.lookup(vm.classes.type_of(value), "__call__") is not MISSING
 
 
 @handles(id)
-def identity(vm: Interpreter, value: Any) -> int:
+def identity(vm: CallContext, value: Any) -> int:
     return id(vm.heap.pin(value))
 
 
 @handles(object.__hash__)
-def identity_hash(vm: Interpreter, value: Any) -> int:
+def identity_hash(vm: CallContext, value: Any) -> int:
     return object.__hash__(vm.heap.pin(value))
 
 
 @handles(object.__eq__)
-def default_equals(vm: Interpreter, first: Any, second: Any) -> Any:
+def default_equals(vm: CallContext, first: Any, second: Any) -> Any:
     return vm.heap.identical(first, second) or NotImplemented
 
 
 @handles(object.__ne__)
-def default_differs(vm: Interpreter, first: Any, second: Any) -> Any:
-    return TailCall(vm.heap.constant(bodies.differs), (first, second), {})
+def default_differs(vm: CallContext, first: Any, second: Any) -> Any:
+    return TailCall(vm.heap.constant(polyfills.differs), (first, second), {})
 
 
 @handles(types.MethodType.__eq__)
-def methods_equal(vm: Interpreter, first: Any, second: Any) -> Any:
+def methods_equal(vm: CallContext, first: Any, second: Any) -> Any:
     if type(second) is not types.MethodType:
         return NotImplemented
     return vm.heap.identical(first.__func__, second.__func__) and vm.heap.identical(first.__self__, second.__self__)
 
 
 @handles(*(vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")))
-def unordered(vm: Interpreter, first: Any, second: Any) -> Any:
+def unordered(vm: CallContext, first: Any, second: Any) -> Any:
     return NotImplemented
 
 
 @handles(object.__reduce_ex__)
-def reduce(vm: Interpreter, value: Any, protocol: int) -> Any:
+def reduce(vm: CallContext, value: Any, protocol: int) -> Any:
     """For `copy`. It covers objects whose whole state is in their `__dict__`."""
     cls = vm.classes.type_of(value)
     if vm.classes.lookup(cls, "__reduce__") is not object.__reduce__:
@@ -232,7 +240,7 @@ def reduce(vm: Interpreter, value: Any, protocol: int) -> Any:
 
 
 @handles(object.__getstate__)
-def state_of(vm: Interpreter, value: Any) -> Any:
+def state_of(vm: CallContext, value: Any) -> Any:
     namespace = attributes.instance_dict(vm, value)
     if any(vars(base).get("__slots__") for base in vm.classes.order(vm.classes.type_of(value))):
         return MISSING
@@ -240,33 +248,33 @@ def state_of(vm: Interpreter, value: Any) -> Any:
 
 
 @handles(object.__str__)
-def default_text(vm: Interpreter, value: Any) -> Any:
+def default_text(vm: CallContext, value: Any) -> Any:
     return vm.call(repr, value)
 
 
 @handles(object.__format__)
-def default_format(vm: Interpreter, value: Any, spec: str) -> Any:
-    if spec:
+def default_format(vm: CallContext, value: Any, spec: str) -> Any:
+    if by_value(vm, spec):
         raise Raised(TypeError(f"unsupported format string passed to {vm.classes.type_of(value).__name__}.__format__"))
     return vm.call(str, value)
 
 
 @handles_each(type.__repr__, type.__or__, type.__ror__, types.UnionType.__or__)
-def on_classes(method: Any, vm: Interpreter, *args: Any) -> Any:
+def on_classes(method: Any, vm: CallContext, *args: Any) -> Any:
     return natively(method, *by_value(vm, args))
 
 
 @handles(functools.cached_property.__get__)
-def cached_attribute(vm: Interpreter, *args: Any) -> Any:
+def cached_attribute(vm: CallContext, *args: Any) -> Any:
     """Before Python 3.12 the real one takes a lock."""
-    return TailCall(vm.heap.constant(bodies.cached_attribute), args, {})
+    return TailCall(vm.heap.constant(polyfills.cached_attribute), args, {})
 
 
 # Callable objects
 
 
 @handles(functools.partial.__call__)
-def call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_partial(vm: CallContext, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     function, first, keywords = (
         vm.heap.read_field(partial, vars(functools.partial)[name]) for name in ("func", "args", "keywords")
     )
@@ -274,23 +282,24 @@ def call_partial(vm: Interpreter, partial: Any, /, *args: Any, **kwargs: Any) ->
 
 
 @handles(staticmethod.__call__)
-def call_static(vm: Interpreter, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_static(vm: CallContext, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return TailCall(vm.heap.read_field(method, vars(staticmethod)["__func__"]), args, kwargs)
 
 
 @handles(types.FunctionType.__call__, types.MethodType.__call__, types.BuiltinFunctionType.__call__, operator.call)
-def call_function(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_function(vm: CallContext, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return TailCall(function, args, kwargs)
 
 
-@handles(attributes.CACHED_FUNCTION.__call__, weakref.ref.__call__)
-def call_as_query(vm: Interpreter, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A cached function's body runs once either way; after that it only looks its answer up."""
-    return vm.heap.query(function, *args, **kwargs)
+@handles(weakref.ref.__call__)
+def follow_reference(vm: CallContext, reference: Any) -> Any:
+    return (
+        vm.heap.query(reference) if type(reference) is weakref.ref else vm.heap.query(weakref.ref.__call__, reference)
+    )
 
 
 @handles(operator.itemgetter.__call__, operator.attrgetter.__call__)
-def call_getter(vm: Interpreter, getter: Any, owner: Any) -> Any:
+def call_getter(vm: CallContext, getter: Any, owner: Any) -> Any:
     def pick(key: Any) -> Any:
         if type(getter) is operator.itemgetter:
             return protocols.get_item(vm, owner, key)
@@ -301,6 +310,6 @@ def call_getter(vm: Interpreter, getter: Any, owner: Any) -> Any:
 
 
 @handles(operator.methodcaller.__call__)
-def call_by_name(vm: Interpreter, caller: Any, owner: Any) -> Any:
-    parts = vm.heap.query(parts_of_caller, caller) if vm.heap.older(caller) else parts_of_caller(caller)
-    return TailCall(vm.heap.constant(bodies.call_by_name), (owner, *parts), {})
+def call_by_name(vm: CallContext, caller: Any, owner: Any) -> Any:
+    parts = vm.heap.query(parts_of_caller, caller) if vm.heap.tracked(caller) else parts_of_caller(caller)
+    return TailCall(vm.heap.constant(polyfills.call_by_name), (owner, *parts), {})

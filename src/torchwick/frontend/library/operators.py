@@ -2,58 +2,65 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchwick.dispatch.control_flow import cond, scan, while_loop
+from torchwick.control_flow.operators import as_carried, cond, scan, while_loop
 from torchwick.dispatch.dispatcher import Layer
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.operator import FALLTHROUGH, Operator
 from torchwick.errors import Unsupported
-from torchwick.frontend import numbers, purity, tensors
+from torchwick.frontend.control_flow import purity
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles
-from torchwick.frontend.plain import snapshot
+from torchwick.frontend.objects import numbers, protocols, tensors
+from torchwick.frontend.objects.plain import snapshot
 from torchwick.frontend.values import MISSING, is_permanent
-from torchwick.importing import LazyNames
-from torchwick.ops import own
-
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
+from torchwick.host.importing import LazyNames
+from torchwick.ops import primitives
 
 
 @handles(LazyNames.__call__)
-def fetch_public_name(vm: Interpreter, names: LazyNames, name: str) -> Any:
+def fetch_public_name(vm: CallContext, names: LazyNames, name: str) -> Any:
     """A capture changes nothing, so the module does not get to keep the name."""
     return vm.heap.query(LazyNames.fetch, names, name) if name in vm.heap.pin(names).homes else MISSING
 
 
 @handles(cond, torch.cond)
-def call_cond(vm: Interpreter, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+def call_cond(vm: CallContext, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     if type(operands) is list:
         operands = tuple(vm.shadows.contents(operands))
-    return tensors.recorded(vm, cond, _plain(vm, pred), _callback(vm, true_fn), _callback(vm, false_fn), operands)
+    with vm.merges.arrival() as may_merge:
+        pred = _plain(vm, pred) if may_merge else protocols.truth(vm, pred)
+        return tensors.recorded(vm, cond, pred, _callback(vm, true_fn), _callback(vm, false_fn), operands)
 
 
 @handles(while_loop, torch.while_loop)
 def call_while_loop(
-    vm: Interpreter, cond_fn: Any, body_fn: Any, carried: Any = None, carried_inputs: Any = None
+    vm: CallContext, cond_fn: Any, body_fn: Any, carried: Any = None, carried_inputs: Any = None
 ) -> Any:
     carried = _plain(vm, carried_inputs if carried is None else carried)
-    return tensors.recorded(vm, while_loop, _callback(vm, cond_fn), _callback(vm, body_fn), carried)
+    while True:
+        with vm.merges.arrival() as may_merge:
+            if may_merge:
+                return tensors.recorded(vm, while_loop, _callback(vm, cond_fn), _callback(vm, body_fn), carried)
+        if not protocols.truth(vm, vm.call(cond_fn, *carried)):
+            return tuple(carried)
+        carried = as_carried(_plain(vm, vm.call(body_fn, *carried)))
 
 
 @handles(scan)
-def call_scan(vm: Interpreter, fn: Any, init: Any, xs: Any) -> Any:
+def call_scan(vm: CallContext, fn: Any, init: Any, xs: Any) -> Any:
     return tensors.recorded(vm, scan, _callback(vm, fn), _plain(vm, init), _plain(vm, xs))
 
 
-def _plain(vm: Interpreter, nested: Any) -> Any:
+def _plain(vm: CallContext, nested: Any) -> Any:
     """Something that can be taken apart without guards."""
 
     def leaf(value: Any) -> Any:
-        if not (isinstance(value, FakeTensor) or is_permanent(value) or numbers.is_varying(value)):
-            if vm.heap.older(value):
+        if not (isinstance(value, FakeTensor) or is_permanent(value) or numbers.is_dynamic(value)):
+            if vm.heap.tracked(value):
                 raise Unsupported(f"a branch or a loop passes on a `{type(value).__name__}` from outside the call")
             snapshot(vm, list(getattr(value, "__dict__", {}).values()), leaf)
         return value
@@ -61,7 +68,7 @@ def _plain(vm: Interpreter, nested: Any) -> Any:
     return snapshot(vm, nested, leaf)
 
 
-def _callback(vm: Interpreter, function: Any) -> Any:
+def _callback(vm: CallContext, function: Any) -> Any:
     def call(*args: Any) -> Any:
         with purity.in_subgraph(vm, [function, args]):
             return _plain(vm, vm.call(function, *args))
@@ -71,13 +78,15 @@ def _callback(vm: Interpreter, function: Any) -> Any:
 
 
 @handles(Operator.__call__)
-def call_operator(vm: Interpreter, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
+def call_operator(vm: CallContext, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Takes the route of `Operator.__call__`, but never a node's: the implementation is compiled with the rest."""
     given = (*args, *kwargs.values())
     functions = [id(argument) for argument in given if callable(argument)]
     passed = [layer for called, layer, taken in vm.operator_calls if called is op and taken == functions]
     for layer in Layer:
-        if layer in passed or (layer is Layer.AUTOGRAD and not own.needs_autograd(snapshot(vm, given, lambda v: v))):
+        if layer in passed or (
+            layer is Layer.AUTOGRAD and not primitives.needs_autograd(snapshot(vm, given, lambda v: v))
+        ):
             continue
         implementation = vm.heap.query(Operator.implementation, op, vm.heap.constant(layer))
         if implementation is None:

@@ -2,57 +2,62 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd.profiler import record_function
 
-from torchwick import torch_private
 from torchwick.dispatch.fake_tensor import FakeTensor
-from torchwick.frontend import attributes, protocols, tensors
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
+from torchwick.frontend.objects import attributes, protocols, tensors
 from torchwick.frontend.values import MISSING
-
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
+from torchwick.host import torch_private
 
 Tensors = list[torch.Tensor]
 
 
 @handles(torch_private.OPTIMIZER_READS_NUMBER)
-def read_number(vm: Interpreter, value: Any) -> Any:
+def read_number(vm: CallContext, value: Any) -> Any:
     """A step count stays in the graph, with the precision that it has as a Python float."""
     return tensors.recorded(vm, value.double) if type(value) is FakeTensor else value
 
 
 @handles(record_function.__enter__)
-def enter_label(vm: Interpreter, label: Any) -> Any:
+def enter_label(vm: CallContext, label: Any) -> Any:
     """A part of a graph has no time of its own to show in a profile."""
     attributes.set_attribute(vm, label, "run_callbacks_on_exit", False)  # after a break, it may be left for real
     return label
 
 
 @handles(record_function.__exit__)
-def leave_label(vm: Interpreter, label: Any, *exception: Any) -> None:
+def leave_label(vm: CallContext, label: Any, *exception: Any) -> None:
     return None
 
 
 @handles(torch_private.GROUPS_TENSORS)
-def group_tensors(vm: Interpreter, lists: Any, with_indices: Any) -> Any:
-    return vm.call_body(_grouped, lists, with_indices)
+def group_tensors(vm: CallContext, lists: Any, with_indices: Any) -> Any:
+    return vm.call_polyfill(_grouped, lists, with_indices)
 
 
 @handles_each(torch_private.FUSED_ADAM, torch_private.FUSED_ADAMW, torch_private.FUSED_SGD)
 def fused_step(
-    kernel: Any, vm: Interpreter, *lists: Any, grad_scale: Any = None, found_inf: Any = None, **options: Any
+    kernel: Any,
+    vm: CallContext,
+    weights: Any,
+    *lists: Any,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+    **options: Any,
 ) -> Any:
-    """These kernels take their rate as a plain float. Spelled out, it may vary, and the compiler fuses them anyway."""
-    is_wide = all(weight.dtype in (torch.float32, torch.float64) for weight in protocols.all_items(vm, lists[0]))
+    """These kernels take their rate as a plain float. In a polyfill it may be dynamic, and the ops fuse anyway."""
+    weights = protocols.all_items(vm, weights)
+    is_wide = all(type(weight) is FakeTensor and weight.dtype in (torch.float32, torch.float64) for weight in weights)
     if grad_scale is not None or found_inf is not None or not is_wide:
         return MISSING
     if kernel is torch_private.FUSED_SGD:
-        return vm.call_body(_sgd, *lists, **options)
-    return vm.call_body(_adam, *lists, decoupled=kernel is torch_private.FUSED_ADAMW, **options)
+        return vm.call_polyfill(_sgd, weights, *lists, **options)
+    return vm.call_polyfill(_adam, weights, *lists, decoupled=kernel is torch_private.FUSED_ADAMW, **options)
 
 
 # The rest is interpreted.
@@ -102,7 +107,8 @@ def _adam(
     decoupled: bool,
 ) -> None:
     for place, weight in enumerate(weights):
-        grad, step = -grads[place] if maximize else grads[place], steps[place].double()
+        grad = -grads[place] if maximize else grads[place]
+        step = steps[place].double()
         if weight_decay != 0 and decoupled:
             weight.mul_(1 - lr * weight_decay)
         elif weight_decay != 0:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
-from torchwick import torch_private
 from torchwick.dispatch import hooks
-from torchwick.dispatch.fake_tensor import is_tensor_subclass
 from torchwick.errors import Unsupported
-from torchwick.frontend import attributes, numbers, protocols, tensors
+from torchwick.frontend.library import subclasses
+from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
-from torchwick.frontend.modes import AUTOCAST_FUNCTIONS
-from torchwick.frontend.plain import by_value
-from torchwick.frontend.values import MISSING, TailCall, UsesSubclass, natively
+from torchwick.frontend.objects import attributes, numbers, protocols
+from torchwick.frontend.objects.plain import by_value, is_plain
+from torchwick.frontend.torch_state.modes import AUTOCAST_FUNCTIONS
+from torchwick.frontend.values import MISSING, TailCall, natively
+from torchwick.host import torch_private
 
-if TYPE_CHECKING:
-    from torchwick.frontend.interpreter import Interpreter
+_FOLDER = os.path.dirname(torch.__file__)
+_AS_IN_EAGER = (
+    os.path.join(_FOLDER, "nn", "modules", ""),
+    os.path.join(_FOLDER, "nn", "functional.py"),
+    os.path.join(_FOLDER, "_higher_order_ops", "invoke_subgraph.py"),  # `nested_compile_region`
+)
 
 
 @handles(hooks.is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
-def is_compiling(vm: Interpreter) -> bool:
-    return True
+def is_compiling(vm: CallContext) -> bool:
+    """PyTorch's layers ask in order to spare its own compiler, and then behave unlike eager."""
+    return not (vm.frame and vm.frame.code.co_filename.startswith(_AS_IN_EAGER))
 
 
 @handles_each(
@@ -31,78 +39,83 @@ def is_compiling(vm: Interpreter) -> bool:
     torch.is_anomaly_enabled,
     torch.cuda.is_available,
     *torch_private.STATE_QUERIES,
-    *torch_private.KERNEL_SWITCHES,
 )
-def query(function: Any, vm: Interpreter, *args: Any) -> Any:
+def query(function: Any, vm: CallContext, *args: Any) -> Any:
     return vm.heap.query(function, *args)
 
 
+@handles_each(*torch_private.KERNEL_SWITCHES)
+def kernel_switch(function: Any, vm: CallContext) -> Any:
+    """`Modes` guards how the call finds them, and the program may have set them since."""
+    return function()
+
+
+@handles_each(*(vars(TorchVersion)[f"__{name}__"] for name in ("lt", "le", "eq", "ge", "gt")))
+def compare_version(method: Any, vm: CallContext, version: Any, other: Any) -> Any:
+    return pure(method, vm, version, other) if is_plain(vm, other) else MISSING
+
+
 @handles_each(*torch_private.PURE_FUNCTIONS)
-def pure(function: Any, vm: Interpreter, *args: Any) -> Any:
+def pure(function: Any, vm: CallContext, *args: Any) -> Any:
     return natively(function, *by_value(vm, args))
 
 
 @handles(torch.Size)
-def make_size(vm: Interpreter, sizes: Any = ()) -> Any:
+def make_size(vm: CallContext, sizes: Any = ()) -> Any:
     return natively(
         torch.Size,
-        [size if numbers.is_varying(size) else by_value(vm, size) for size in protocols.all_items(vm, sizes)],
+        [size if numbers.is_dynamic(size) else by_value(vm, size) for size in protocols.all_items(vm, sizes)],
     )
 
 
 @handles(torch.is_grad_enabled)
-def is_grad_enabled(vm: Interpreter) -> bool:
+def is_grad_enabled(vm: CallContext) -> bool:
     return torch.is_grad_enabled()
 
 
 @handles(torch_private.set_grad_enabled)
-def set_grad_enabled(vm: Interpreter, enabled: bool) -> None:
+def set_grad_enabled(vm: CallContext, enabled: bool) -> None:
+    if type(enabled) is not bool:
+        raise Unsupported(f"the grad mode is set to a `{type(enabled).__name__}`")
     vm.modes.set_grad_enabled(enabled)
 
 
 @handles(torch.is_inference_mode_enabled)
-def is_inference_mode_enabled(vm: Interpreter) -> bool:
+def is_inference_mode_enabled(vm: CallContext) -> bool:
     return vm.modes.inference
 
 
 @handles_each(*AUTOCAST_FUNCTIONS)
-def autocast(function: Any, vm: Interpreter, *args: Any) -> Any:
+def autocast(function: Any, vm: CallContext, *args: Any) -> Any:
     return natively(vm.modes.call_autocast, function, *by_value(vm, args))
 
 
 @handles_each(*torch_private.TORCH_FUNCTION_TESTS)
-def has_torch_function(test: Any, vm: Interpreter, *args: Any) -> bool:
-    for value in protocols.all_items(vm, args[0]) if test is torch_private.TORCH_FUNCTION_TESTS[0] else args:
-        if is_tensor_subclass(type(value)):
-            raise UsesSubclass(type(value))
+def has_torch_function(test: Any, vm: CallContext, first: Any, *more: Any) -> bool:
+    values = protocols.all_items(vm, first) if test is torch_private.TORCH_FUNCTION_TESTS[0] else (first, *more)
+    for value in values:
         if not isinstance(value, torch.Tensor) and vm.classes.lookup(type(value), "__torch_function__") is not MISSING:
             raise Unsupported(f"a `{type(value).__name__}` overrides PyTorch's functions")
-    return False
+    return subclasses.has_torch_function(vm, values)
 
 
 @handles(torch_private.OpOverload.__call__, torch_private.OpOverloadPacket.__call__)
-def call_operator(vm: Interpreter, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tensors.call_operator(vm, vm.heap.pin(op), *args, **kwargs)
+def call_operator(vm: CallContext, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return subclasses.call_operator(vm, vm.heap.pin(op), args, kwargs)
 
 
 @handles(*torch_private.OPERATOR_RESOLVERS)
-def resolve_operator(vm: Interpreter, namespace: Any, name: str) -> Any:
+def resolve_operator(vm: CallContext, namespace: Any, name: str) -> Any:
     """`torch.ops` makes its members on first use, and keeps them."""
     found = vm.heap.query(hasattr, namespace, name)
     return vm.heap.query(getattr, namespace, name) if found else attributes.absent(vm, namespace, name)
-
-
-@handles(torch.backends.mha.get_fastpath_enabled)
-def has_fast_path(vm: Interpreter) -> Any:
-    """A layer's fast path is one op that only PyTorch can run. The encoder's stays, as it also zeroes the padding."""
-    return MISSING if vm.frame and vm.frame.code is torch.nn.TransformerEncoder.forward.__code__ else False
 
 
 # Nearly half of a model's instructions are these two methods. The short cuts read and guard the same things.
 
 
 @handles(torch.nn.Module.__getattr__)
-def module_member(vm: Interpreter, module: Any, name: str) -> Any:
+def module_member(vm: CallContext, module: Any, name: str) -> Any:
     namespace = attributes.instance_dict(vm, module)
     for table in torch_private.MODULE_MEMBER_TABLES:
         members = vm.shadows.get(namespace, table)
@@ -116,11 +129,12 @@ def module_member(vm: Interpreter, module: Any, name: str) -> Any:
 
 
 @handles(torch_private.MODULE_CALL)
-def call_module(vm: Interpreter, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_module(vm: CallContext, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     body_name, body = torch_private.MODULE_CALL_BODY
     if vm.heap.pin(vm.classes.lookup(type(module), body_name)) is not body:
         return MISSING
-    namespace, shared = attributes.instance_dict(vm, module), vm.heap.constant(torch_private.MODULE_GLOBALS)
+    namespace = attributes.instance_dict(vm, module)
+    shared = vm.heap.constant(torch_private.MODULE_GLOBALS)
     if any(vm.shadows.get(namespace, name) is not MISSING for name in (body_name, torch_private.MODULE_COMPILED_CALL)):
         return MISSING
     for owner, tables in ((namespace, torch_private.MODULE_HOOK_TABLES), (shared, torch_private.GLOBAL_HOOK_TABLES)):

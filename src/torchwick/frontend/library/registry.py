@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+
+from torchwick.frontend.values import MISSING
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
 
-class Handler(NamedTuple):
+class CallHandler(NamedTuple):
     function: Any  # held so that its id stays its own
     run: Callable[..., Any]  # takes the interpreter and the call's arguments; MISSING means "call it the ordinary way"
 
 
-HANDLERS: dict[int, Handler] = {}
+HANDLERS: dict[int, CallHandler] = {}
 
 
 def handles(*functions: Any) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        HANDLERS.update({id(function): Handler(function, run) for function in functions})
+        HANDLERS.update({id(function): CallHandler(function, _tolerant(run, function)) for function in functions})
         return run
 
     return register
@@ -34,3 +38,47 @@ def handles_each(*functions: Any) -> Callable[[Run], Run]:
         return run
 
     return register
+
+
+def _tolerant(run: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    """A library may give a function options that its handler has not heard of.
+
+    One that has its default value is dropped. With any other value, the function itself is interpreted.
+    """
+    if type(function) is not types.FunctionType or not (options := _unknown_options(run, inspect.unwrap(function))):
+        return run
+
+    @functools.wraps(run)
+    def run_without_them(vm: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for name, (position, default) in reversed(options.items()):
+            if position is not None and position == len(args) - 1:
+                args, given = args[:-1], args[-1]
+            else:
+                given = kwargs.pop(name, default)
+            if not _is_default(given, default):
+                return MISSING
+        return run(vm, *args, **kwargs)
+
+    return run_without_them
+
+
+def _is_default(given: Any, default: Any) -> bool:
+    return given is default or (type(given) is type(default) in (int, float, str) and given == default)
+
+
+def _unknown_options(run: Any, function: Any) -> dict[str, tuple[int | None, Any]]:
+    """The default of each, and its position if it comes after all that the handler takes."""
+    ours, theirs = getattr(getattr(run, "func", run), "__code__", None), getattr(function, "__code__", None)
+    if ours is None or theirs is None:
+        return {}
+    if ours.co_flags & ~theirs.co_flags & inspect.CO_VARKEYWORDS:  # the handler passes every keyword on
+        return {}
+    taken = ours.co_argcount - len(getattr(run, "args", ())) - 1
+    first = theirs.co_argcount - len(function.__defaults__ or ())
+    options: dict[str, tuple[int | None, Any]] = {}
+    for position, default in enumerate(function.__defaults__ or (), first):
+        is_extra = position >= taken and not ours.co_flags & inspect.CO_VARARGS
+        options[theirs.co_varnames[position]] = position if is_extra else None, default
+    options |= {name: (None, default) for name, default in (function.__kwdefaults__ or {}).items()}
+    known = ours.co_varnames[: ours.co_argcount + ours.co_kwonlyargcount]
+    return {name: option for name, option in options.items() if name not in known}

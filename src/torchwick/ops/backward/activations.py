@@ -42,7 +42,8 @@ def silu_backward(grad: Scalar, x: Scalar) -> Scalar:
 def gelu_backward(grad: Scalar, x: Scalar, *, approximate: str = "none") -> Scalar:
     """GELU is `x` times a distribution function, so its slope is that function plus `x` times the density."""
     if approximate == "tanh":
-        steepness, cubic = math.sqrt(2 / math.pi), 0.044715
+        steepness = math.sqrt(2 / math.pi)
+        cubic = 0.044715
         odd = vmath.tanh(steepness * (x + cubic * x * x * x))
         density = 0.5 * steepness * (1 - odd * odd) * (1 + 3 * cubic * x * x)
     else:

@@ -99,7 +99,8 @@ def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
         require(forward(x, pad).shape == grad.shape and grad.dtype == x.dtype)
         grad = widened(grad)
         for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
-            total, size = _padded(grad, dim, -before, -after), x.shape[dim]
+            total = _padded(grad, dim, -before, -after)
+            size = x.shape[dim]
             if before > 0:
                 margin = fold(grad.narrow(dim, 0, before), dim)
                 total = total + _padded(margin, dim, int(reflects), size - margin.shape[dim] - int(reflects))
@@ -125,7 +126,9 @@ def _nearest_backward(op: Any, rank: int) -> None:
         @staticmethod
         def element(at: At, grad: Operand, plane: Sequence[Size], shape: Sequence[Size], *scales: Any) -> Scalar:
             """Asks each pixel that may have copied this one, with one to spare on each side for rounding."""
-            point, taps, copied = list(at.point[:2]), [], TRUE
+            point = list(at.point[:2])
+            taps = []
+            copied = TRUE
             for index, size, new in zip(at.point[2:], shape[2:], plane):
                 is_exact = new in (size, 2 * size)
                 taps.append(at.new_var(new // size if is_exact else (new + size - 1) // size + 3))

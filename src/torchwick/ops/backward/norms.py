@@ -72,7 +72,10 @@ def layer_norm_backward(
     dtype = parameter_dtype(x, shape, weight, bias)
     require(parameter_dtype(x, rows, centre, scale) == dtype and (weight is not None or dtype == x.dtype))
     outer, inner = list(range(x.ndim - len(shape))), list(range(-len(shape), 0))
-    grad, wide, centre, scale = widened(grad), widened(x), centre.view(rows), scale.view(rows)
+    grad = widened(grad)
+    wide = widened(x)
+    centre = centre.view(rows)
+    scale = scale.view(rows)
     of_x = _through_standardising(affine(grad, weight, None, shape), wide, centre, scale, inner)
     of_weight, of_bias = -_summed((centre - wide) * scale * grad, outer), _summed(grad, outer)
     return _only(wanted, contiguous_as(x, of_x), contiguous_as(centre, of_weight), contiguous_as(centre, of_bias))
@@ -91,12 +94,14 @@ def group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> Gradients:
-    require(x.is_contiguous() and x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
-    require(grad.is_contiguous() and (weight is not None or not any(wanted[1:])))
+    require(x.numel() == batch * channels * pixels > 0 and groups > 0 and channels % groups == 0)
+    # Only the input's gradient shows a layout. Without it, eager's kernel may crash on channels last.
+    require(not wanted[0] or (x.is_contiguous() and grad.is_contiguous()))
+    require(weight is not None or not any(wanted[1:]))
     _require_alike(grad, x)
     dtype = parameter_dtype(x, [channels], weight)
     require(parameter_dtype(x, [batch, groups], centre, scale) == dtype)
-    grad, wide = (widened(part).view(batch, groups, -1, pixels) for part in (grad, x))
+    grad, wide = (widened(part).reshape(batch, groups, -1, pixels) for part in (grad, x))
     centre, scale = centre[:, :, None, None], scale[:, :, None, None]
     of_x = _through_standardising(affine(grad, weight, None, (groups, -1, 1)), wide, centre, scale, [2, 3])
     sums = -((centre - wide) * scale * grad).sum([0, 3]), grad.sum([0, 3])
@@ -122,9 +127,14 @@ def batch_norm_backward(
     assert centre is not None and spread is not None
     _require_alike(grad, x)
     dtype = parameter_dtype(x, [x.shape[1]], weight, centre, spread)
-    dims, shape, grad, wide = across_channels(x), per_channel(x), widened(grad), widened(x)
-    centre, scale = centre.view(shape), widened(spread) if training else (widened(spread) + eps).rsqrt()
-    of_bias, of_weight = grad.sum(dims), ((centre - wide) * grad).sum(dims) * -scale
+    dims = across_channels(x)
+    shape = per_channel(x)
+    grad = widened(grad)
+    wide = widened(x)
+    centre = centre.view(shape)
+    scale = widened(spread) if training else (widened(spread) + eps).rsqrt()
+    of_bias = grad.sum(dims)
+    of_weight = ((centre - wide) * grad).sum(dims) * -scale
     if training:
         count = math.prod(x.shape[dim] for dim in dims)
         grad = grad - (of_bias / count).view(shape) - (wide - centre) * (of_weight * scale / count).view(shape)

@@ -1,1 +1,1 @@
-"""The file format of a saved program, which docs/deployment.md specifies."""
+"""Where released versions of torchwick kept the file format. Their pickles still name it."""

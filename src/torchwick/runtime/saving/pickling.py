@@ -1,29 +1,5 @@
-"""Pickles a graph as the data that a file would hold. Its tensors and classes are left to pickle itself."""
+"""A graph pickles as the data that a file would hold, which `exporting` knows. Both names are fetched on first use."""
 
-from __future__ import annotations
+from torchwick.host.importing import LazyNames
 
-from typing import Any
-
-from torchwick.errors import Error
-from torchwick.runtime.graph import Graph
-from torchwick.runtime.saving.decoding import decoded_graph
-from torchwick.runtime.saving.encoding import encoded_graph
-from torchwick.runtime.saving.programs import results_of, signature_of
-from torchwick.runtime.saving.reading import Malformed
-
-
-def reduced(graph: Graph) -> Any:
-    try:
-        record = encoded_graph(graph._graph)
-    except Malformed as problem:
-        raise Error(f"the graph cannot be pickled: {problem}\n  Save its state_dict(), and capture it again.") from None
-    names = [value.name for value in (*graph._graph.inputs, *graph._graph.constants)]
-    rest: Any = signature_of(graph), results_of(graph), [], graph._written, graph._replaced
-    return _restored, (record, graph.constants, names, rest)
-
-
-def _restored(record: Any, constants: Any, names: list[str], rest: Any) -> Graph:
-    graph = decoded_graph(record, constants)
-    for value, name in zip((*graph.inputs, *graph.constants), names):
-        value.name = name
-    return Graph(graph, *rest)
+__getattr__ = LazyNames(globals(), dict.fromkeys(["reduced", "_restored"], "torchwick.exporting.saving.pickling"))

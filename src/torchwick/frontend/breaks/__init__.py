@@ -1,0 +1,1 @@
+"""Ending a capture: side effects, graph breaks, and resuming after them."""

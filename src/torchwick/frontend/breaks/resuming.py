@@ -1,0 +1,143 @@
+"""Where a capture starts: at a call, or at frames that a break left behind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchwick.frontend.breaks import relays
+from torchwick.frontend.breaks.concrete import finish_plainly
+from torchwick.frontend.breaks.interface import CaptureState
+from torchwick.frontend.bytecode.decoder import NULL
+from torchwick.frontend.execution.frames import Frame, Suspension
+from torchwick.frontend.guards import predicates
+from torchwick.frontend.guards.sources import ARGS, KWARGS, Attribute, Item, Parameter, Source
+from torchwick.frontend.objects.generators import Generator, Snapshot
+from torchwick.frontend.objects.heap import Heap
+from torchwick.frontend.values import MISSING
+from torchwick.host.pysource import positional_names
+
+
+@dataclass(slots=True)
+class Invocation:
+    """`args` and `kwargs` are what the guard function gets."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    function: Any
+
+    def run_plainly(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def interpret(self, vm: CaptureState) -> Any:
+        heap = vm.heap
+        guards = vm.heap.guards
+        names = positional_names(self.function, len(self.args))
+        guards.require(predicates.ArgumentCount(len(self.args)))
+        guards.require(predicates.Keywords(guards.constant(tuple(self.kwargs))))
+        args = tuple(heap.adopt(value, Item(ARGS, guards.constant(n), names[n])) for n, value in enumerate(self.args))
+        kwargs = {
+            name: heap.adopt(value, Item(KWARGS, guards.constant(name), name)) for name, value in self.kwargs.items()
+        }
+        return vm.tail_call(heap.adopt_constant(self.function, "self"), args, kwargs)
+
+
+class Resumption(NamedTuple):
+    args: Any  # the frames
+    kwargs: Any  # the exception that is being handled
+
+    def run_plainly(self) -> Any:
+        return finish_plainly(Suspension(self.args, self.kwargs))
+
+    def interpret(self, vm: CaptureState) -> Any:
+        vm.handling = vm.heap.adopt(self.kwargs, Parameter(KWARGS.code, "exception"))
+        frames = []
+        for depth, frame in enumerate(self.args):
+            source = vm.heap.guards.element(ARGS, depth)
+            if frame.generator:
+                frames.append(_taken_over(vm, frame.generator, Attribute(source, "generator", "")).frame)
+            else:
+                frames.append(_adopted(vm.heap, frame, source))
+        return vm.resume(frames)
+
+
+def generator_behind(vm: CaptureState, real: Any) -> Generator | None:
+    """The capture's copy of a generator that an earlier piece left behind. None for one that CPython runs."""
+    tracked = vm.heap.tracked(real)
+    ours = relays.behind(real)
+    if tracked is None or ours is None:
+        return None
+    return _taken_over(vm, ours, vm.heap.guards.applied(relays.behind, tracked.source))
+
+
+def _taken_over(vm: CaptureState, ours: Generator, source: Source) -> Generator:
+    heap = vm.heap
+    source = vm.heap.guards.stored(source)
+    heap.adopt(ours, source)
+    if ours not in vm.taken_over:
+        frame = Attribute(source, "frame")
+        heap.guards.equality(heap.guards.applied(_place, source), _place(ours))
+        heap.guards.identity(Attribute(frame, "code", ""), ours.frame.code)
+        copy = vm.taken_over[ours] = Generator(vm, _adopted(heap, ours.frame, frame))
+        copy.resumptions = ours.progress[0]
+        copy.frame.finished = ours.frame.finished
+        copy.frame.generator = copy if ours.is_running else None
+        copy.handling = heap.adopt(ours.handling, Attribute(source, "handling", "exception"))
+        copy.outer = heap.adopt(ours.outer, Attribute(source, "outer", "exception"))
+        tracked = heap.tracked(ours)
+        assert tracked is not None
+        heap.log(tracked, _restore, ours, Snapshot(copy))
+    return vm.taken_over[ours]
+
+
+def _place(ours: Generator) -> tuple[Any, ...]:
+    frame = ours.frame
+    return frame.position, frame.finished, ours.is_running, bool(ours.resumptions), id(frame.globals), *frame.locals
+
+
+def _restore(ours: Generator, state: tuple[Frame, Any]) -> None:
+    relays.restore(ours, *state)
+
+
+def _adopted(heap: Heap, frame: Frame, origin: Source) -> Frame:
+    def entry(part: str, key: int | str, label: str) -> Source:
+        return Item(Attribute(origin, part), heap.guards.constant(key), label)
+
+    def on_stack(place: int, value: Any) -> Any:
+        source = entry("stack", place, f"{frame.code.co_name}.stack[{place}]")
+        if value is NULL or value is MISSING:
+            heap.guards.identity(source, value)
+            return value
+        return heap.adopt(value, source)
+
+    unread = {name: Unread(value, entry("locals", name, name)) for name, value in frame.locals.items()}
+    stack = [on_stack(place, value) for place, value in enumerate(frame.stack)]
+    spaces = heap.constant(frame.globals), heap.constant(frame.builtins)
+    return Frame(frame.code, frame.program, *spaces, _Variables(heap, unread), stack, frame.position, is_resumable=True)
+
+
+@dataclass
+class Unread:
+    """A variable that the piece has not looked at. It needs no guard, and is passed on as it is."""
+
+    value: Any
+    source: Source
+
+
+class _Variables(dict[str, Any]):
+    def __init__(self, heap: Heap, unread: dict[str, Unread]) -> None:
+        super().__init__(unread)
+        self._heap = heap
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if type(value) is Unread:
+            value = self[name] = self._heap.adopt(value.value, value.source)
+        return value
+
+    def pop(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            return default
+        value = self[name]
+        del self[name]
+        return value

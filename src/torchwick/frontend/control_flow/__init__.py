@@ -1,0 +1,1 @@
+"""Branches and loops that a tensor decides, kept in the graph."""

@@ -1,0 +1,21 @@
+"""What one attempt at a capture tells the next. No step is ever undone, so a better way means starting again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Retry(BaseException):
+    """The attempt has added to its `Findings`, and the next will get further."""
+
+
+@dataclass
+class Findings:
+    """Shared by the attempts of one capture."""
+
+    breaks_in_scope: bool = False  # a break lies inside a mode's `with`, so CPython must enter the mode
+    needs_winners: bool = False  # the result of a `min` or `max` is used for more than arithmetic
+    runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`
+    constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`
+    cached_calls_made: int = 0  # how many of the calls to cached functions have been made for real

@@ -1,0 +1,1 @@
+"""What a capture assumed about its call, and the functions that check it."""

@@ -1,0 +1,110 @@
+"""Collects the guards of a capture while the program is interpreted."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchwick.errors import Location
+from torchwick.frontend.guards import predicates
+from torchwick.frontend.guards.predicates import GuardProgram, Predicate, Step
+from torchwick.frontend.guards.sources import Attribute, Constant, IsNone, Item, Result, Source, Symbol, Variable
+from torchwick.frontend.values import same_atom
+from torchwick.host import torch_private
+from torchwick.host.pysource import FunctionWriter
+from torchwick.ir import symbolic
+from torchwick.ir.types import TensorType
+
+_SINGLETON_TYPES = (type(None), bool, type(...), type(NotImplemented), torch.dtype, torch.layout)
+
+
+class Guards:
+    def __init__(self, locate: Callable[[], Location | None]) -> None:
+        self._locate = locate
+        self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)  # which names the constants
+        self._constants: dict[int, Constant] = {}
+        self._steps: dict[str, Step] = {}  # by their code
+        self._variables: dict[str, Variable] = {}  # by the code of their definition
+        self._labels: dict[str, str] = {}
+
+    # Sources
+
+    def constant(self, value: object, label: str = "") -> Constant:
+        constant = self._constants.get(id(value))
+        if constant is None:
+            constant = self._constants[id(value)] = Constant(value, self._writer.constant(value))
+        return Constant(value, constant.code, label) if label else constant
+
+    def element(self, source: Source, position: int) -> Item:
+        return Item(source, self.constant(position), f"{source.label}[{position}]")
+
+    def applied(self, function: Any, source: Source, *more: Any, label: str | None = None) -> Result:
+        arguments = (source, *map(self.constant, more))
+        return Result(self.constant(function), arguments, source.label if label is None else label)
+
+    def stored(self, source: Source) -> Source:
+        """The same source, evaluated once."""
+        if not source.code.isidentifier():
+            earlier = self._variables.get(source.code)
+            variable = Variable(earlier.code if earlier else f"v{len(self._variables)}", source)
+            if earlier is None:
+                self._variables[source.code] = self._steps[variable.code] = variable
+            source = variable
+        self._labels.setdefault(source.code, source.label)
+        return source
+
+    def bind(self, symbol: symbolic.Symbolic, source: Source) -> Symbol:
+        bound = self._steps[symbol.text] = Symbol(symbol, source)
+        self._labels[symbol.text] = source.label
+        return bound
+
+    def symbol(self, symbol: symbolic.Symbolic) -> Source:
+        bound = self._steps[symbol.text]
+        assert isinstance(bound, Symbol)
+        return bound
+
+    # Guards
+
+    def require(self, predicate: Predicate) -> None:
+        if predicate.code not in self._steps:
+            predicate.location = self._locate()
+            self._steps[predicate.code] = predicate
+
+    def identity(self, source: Source, value: object) -> None:
+        constant = self.constant(value)
+        if source.code != constant.code:
+            self._labels.setdefault(source.code, source.label)
+            self.require(predicates.Is(source, constant))
+
+    def equality(self, source: Source, value: object) -> None:
+        self.require(predicates.Equals(source, self.constant(value)))
+
+    def exact_type(self, source: Source, kind: type) -> None:
+        self.require(predicates.HasType(source, self.constant(kind)))
+
+    def atom(self, source: Source, value: object) -> None:
+        if type(value) in _SINGLETON_TYPES:
+            self.identity(source, value)
+        else:
+            self.require(predicates.IsAtom(self.stored(source), self.constant(value), self.constant(same_atom)))
+
+    def kind_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
+        keys_of = torch_private.dispatch_keys
+        self.require(predicates.HasTensorKind(source, *map(self.constant, (type(tensor), keys_of, keys_of(tensor)))))
+
+    def type_of_tensor(self, source: Source, tensor: torch.Tensor, dynamic: TensorType | None) -> None:
+        self.require(predicates.HasTensorType(source, tensor, self.constant(tensor.dtype), dynamic))
+        if not tensor.is_cpu:
+            self.equality(Attribute(source, "device"), tensor.device)
+
+    def is_handling(self, truth: bool) -> None:
+        """Whether the caller is handling an exception."""
+        self.identity(IsNone(Result(self.constant(sys.exception), (), "")), not truth)
+
+    def build(self, *groups: Iterable[Source]) -> GuardProgram:
+        """A call that passes gets a tuple of values for each group of sources."""
+        fetched = tuple(map(tuple, groups))
+        return GuardProgram(tuple(self._steps.values()), fetched, self._writer.namespace, self._labels)

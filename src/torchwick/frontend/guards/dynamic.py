@@ -1,0 +1,75 @@
+"""Which sizes and numbers vary. Each is taken to be fixed until a second value turns up."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from typing import Any
+
+import numpy
+import torch
+
+from torchwick.ir.types import TensorType
+
+LARGEST_INT = 2**62
+# Schedulers change it, often only after many steps. Waiting for that would cost one more compile.
+_LEARNING_RATE = re.compile(r"param_groups\[-?\d+\]\.lr$")
+
+
+class DynamicValues:
+    """What the captures at one place have seen, by the way that the program reaches each value."""
+
+    def __init__(self, dynamic: bool | None = None) -> None:
+        self.dynamic = dynamic
+        self._first: dict[Any, Any] = {}
+        self._varying: set[Any] = set()
+        self._present: dict[Any, Any] = {}
+
+    def earlier(self, key: Any, value: Any) -> Any:
+        """For something that varies, the first value that it had; otherwise None."""
+        self._present.setdefault(key, value)
+        first = self._first.get(key, value)
+        if self.dynamic is not False and type(first) is type(value) and first != value:
+            self._varying.add(key)
+        return first if key in self._varying else None
+
+    def end_capture(self) -> None:
+        self._first = self._present | self._first
+        self._present = {}
+
+    def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
+        """A float of zero or NaN never does, since equality cannot guard it."""
+        if type(value) in (float, numpy.float64) and self.dynamic is not False and _LEARNING_RATE.search(label):
+            return bool(0 < abs(value) < math.inf)
+        if type(value) not in (int, float) or not label or label.endswith("()"):
+            return False
+        varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
+        return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
+
+    def takes_gradients(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad
+
+    def tensor_type(self, label: str, tensor: torch.Tensor, symbol: Any) -> TensorType | None:
+        """None if nothing about it varies. `symbol(key, example, method, dim)` gives one symbol for each key.
+
+        Sizes that have changed in step share a symbol, so that a model's layers stay alike.
+        """
+        type = TensorType.of(tensor)
+        seen = collections.Counter[Any]()
+        everything = self.dynamic and not isinstance(tensor, torch.nn.Parameter) and not label.startswith("self.")
+
+        def vary(part: str, dim: int, number: int) -> int:
+            first = self.earlier((label, type.ndim, part, dim), number)
+            if number < 2 or (first is None and not everything) or (part == "stride" and type.is_dense):
+                return number
+            seen[first, number] += 1
+            return symbol((first, number, seen[first, number]), number, part, dim)  # type: ignore[no-any-return]
+
+        shape = tuple(vary("size", dim, size) for dim, size in enumerate(type.shape))
+        strides = tuple(vary("stride", dim, stride) for dim, stride in enumerate(type.strides))
+        if not seen and not any((label, type.ndim, "stride", dim) in self._varying for dim in range(type.ndim)):
+            return None
+        if type.is_dense:
+            strides = type.dense_strides_for(shape)
+        return type._replace(shape=shape, strides=strides)

@@ -1,0 +1,91 @@
+"""Keeps numbers and sizes that come from data inside the graph.
+
+Each becomes a symbol, which needs an example. So the graph so far is run once, on the call's own tensors. Whatever the
+capture then assumes about the symbol is checked in the middle of the graph, which fails without effect if it is wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.dispatch.handler import Args, Handler, Kwargs
+from torchwick.dispatch.randomness import RandomState
+from torchwick.dispatch.replay import replay_subgraph
+from torchwick.dispatch.schema import behaviour, is_custom
+from torchwick.dispatch.tracing import Tracing
+from torchwick.errors import NeedsData
+from torchwick.frontend.objects.heap import Heap
+from torchwick.host import torch_private
+from torchwick.ir.graph import Value, leaves, map_leaves
+from torchwick.ir.symbolic import Symbolic, example_of
+from torchwick.ir.types import TensorType
+from torchwick.ops.table import aten
+
+_MOST_HINTS = 16  # each runs the graph again
+
+
+class DataDependentHints:
+    def __init__(self, below: Handler, tracing: Tracing, heap: Heap, allowed: bool) -> None:
+        self.below = below
+        self._tracing = tracing
+        self._heap = heap
+        self._allowed = allowed
+        self.count = 0
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            return self.below.handle(op, args, kwargs)
+        except NeedsData:
+            has_effects = is_custom(op) or any(is_custom(node.op) for node in self._tracing.graph.all_nodes())
+            if not self._allowed or self.count == _MOST_HINTS or has_effects or behaviour(op).writes:
+                raise
+        self.count += 1
+        example = self.example(op, args, kwargs)
+        scope = self._tracing.scope
+        if op is aten._local_scalar_dense.default and type(example) in (bool, int, float) and math.isfinite(example):
+            return scope.symbol(example)
+        if not any(True for _ in leaves(torch.Tensor, example)):
+            raise NeedsData(op)
+        return map_leaves(
+            torch.Tensor, lambda real: FakeTensor.of_type(TensorType.of(real).with_symbols(scope)), example
+        )
+
+    def example(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        operands = map_leaves(torch.Tensor, self._tracing.value_of, (args, kwargs))
+        graph = dataclasses.replace(self._tracing.graph, outputs=list(leaves(Value, operands)))
+        written = [graph.inputs.index(value) for value in written_inputs(graph)]
+        arguments = [
+            map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in graph.all_nodes()
+        ]
+        state = RandomState.used_by(arguments)
+        try:
+            with (
+                torch_private.modes_set_aside(),
+                torch_private.above_autograd(),
+                torch_private.autocast_disabled(),
+                torch.no_grad(),
+            ):
+                reals = _safe_to_write([tracked.value for tracked in self._heap.inputs], written)
+                found = dict(zip(graph.outputs, replay_subgraph(graph)(*reals, *map(example_of, graph.outer_symbols))))
+                args, kwargs = map_leaves(Symbolic, example_of, map_leaves(Value, found.__getitem__, operands))
+                return op(*args, **kwargs)
+        finally:
+            state.restore()
+
+
+def _safe_to_write(tensors: list[torch.Tensor], written: list[int]) -> list[torch.Tensor]:
+    """Copies whole storages, so that tensors which share one still do."""
+    copies = {tensors[position].untyped_storage(): tensors[position].untyped_storage().clone() for position in written}
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        copy = copies.get(tensor.untyped_storage())
+        layout: Any = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.detach() if copy is None else tensor.new_empty(0).set_(copy, *layout)
+
+    return list(map(moved, tensors))

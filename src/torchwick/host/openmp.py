@@ -1,0 +1,57 @@
+"""PyTorch's own OpenMP pool, which native code borrows so that two pools never fight over the cores."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from torchwick.host import pyruntime, torch_private
+
+_SYMBOLS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_SOFT_PAUSE = 1
+
+_forker = threading.local()
+_has_lost_pool = False
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch_private.EXTENSION_PATH)
+
+
+def _dismiss_pool() -> None:
+    """A child has none of the pool's threads, and any parallel op would wait for them forever, PyTorch's own too.
+
+    So the forking thread's pool is ended first. Both processes start a new one when they need it.
+    """
+    pause = getattr(_library(), "omp_pause_resource_all", None)
+    has_ended = pause is not None and pause(_SOFT_PAUSE) == 0
+    # LLVM's and Intel's refuse to pause a pool that is paused already, but restart it in a child by themselves.
+    restarts_itself = hasattr(_library(), "__kmpc_fork_call")
+    _forker.has_pool = _has_lost_pool or not (has_ended or restarts_itself)
+
+
+def _do_without_pool() -> None:
+    global _has_lost_pool
+    if openmp_symbols() and getattr(_forker, "has_pool", True):
+        _has_lost_pool = True
+        torch.set_num_threads(1)
+
+
+pyruntime.at_fork(before=_dismiss_pool, after_in_child=_do_without_pool)
+
+
+@functools.cache
+def openmp_symbols() -> dict[str, int]:
+    """Empty when PyTorch was built without OpenMP; everything then runs on the calling thread."""
+    library = _library()
+    if not all(hasattr(library, name) for name in _SYMBOLS):
+        return {}
+    return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in _SYMBOLS}
+
+
+def team_size() -> int:
+    return 1 if _has_lost_pool else torch.get_num_threads()

@@ -1,0 +1,126 @@
+"""The ops that have regions, each with its type rule and the types that it demands of its graphs.
+
+A region is closed: whatever its function read from outside is one more input. So a node's arguments are the op's own
+operands, then those lifted tensors, then the symbols that the regions use. All the regions of a node take the same.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torchwick.ir.graph import Graph, Regions, RegionType
+from torchwick.ir.types import TensorType
+
+Types = Sequence[TensorType]
+
+
+class ControlFlow(Regions, abc.ABC):
+    """A branch or a loop."""
+
+    name: ClassVar[str]
+    roles: ClassVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def result_types(self, operands: Types) -> Types:
+        """The type rule."""
+
+
+class Cond(ControlFlow):
+    """`cond(predicate, *operands)` gives what `then` or `else` makes of the operands."""
+
+    name = "torchwick.cond"
+    roles = ("then", "else")
+    first_input = 1
+
+    def result_types(self, operands: Types) -> Types:
+        return [value.type for value in self.graphs["then"].outputs]
+
+    def region_types(self, operands: Types, results: Types) -> list[RegionType]:
+        return [RegionType(role, operands, results) for role in self.roles]
+
+
+class WhileLoop(ControlFlow):
+    """`while_loop(*carried, *others)` puts the results of `do` in place of `carried` for as long as `while` holds."""
+
+    name = "torchwick.while_loop"
+    roles = ("while", "do")
+
+    @property
+    def body(self) -> Graph:
+        return self.graphs["do"]
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.outputs)
+
+    def result_types(self, operands: Types) -> Types:
+        return [value.type for value in self.body.inputs[: self.carried]]
+
+    def region_types(self, operands: Types, results: Types) -> list[RegionType]:
+        return [
+            RegionType("while", operands, None),
+            RegionType("do", operands, results),
+            RegionType("do", operands, operands[: len(results)]),
+        ]
+
+
+@dataclass(eq=False)
+class Scan(ControlFlow):
+    """`scan(*carried, *sequences, *others)` gives `step` one item of each sequence at a time.
+
+    The first results of `step` take the place of `carried`, and the rest are stacked.
+    """
+
+    name = "torchwick.scan"
+    roles = ("step",)
+
+    carried: int
+    parameters: int  # the carried tensors and the sequences together
+
+    @property
+    def body(self) -> Graph:
+        return self.graphs["step"]
+
+    def result_types(self, operands: Types) -> Types:
+        length = operands[self.carried].shape[0]
+        items = [value.type for value in self.body.outputs[self.carried :]]
+        stacked = [type._replace(shape=(length, *type.shape)).contiguous() for type in items]
+        return [*(value.type for value in self.body.inputs[: self.carried]), *stacked]
+
+    def region_types(self, operands: Types, results: Types) -> list[RegionType]:
+        items = map(item_type, operands[self.carried : self.parameters])
+        inputs = [*operands[: self.carried], *items, *operands[self.parameters :]]
+        stacked = list(map(item_type, results[self.carried :]))
+        return [RegionType("step", inputs, [*kept[: self.carried], *stacked]) for kept in (operands, results)]
+
+
+def item_type(sequence: TensorType) -> TensorType:
+    return sequence.viewed(sequence.shape[1:], sequence.strides[1:])
+
+
+@dataclass(eq=False)
+class CustomBackward(Regions):
+    """`custom_gradient(*inputs, *results, *others)` gives the results of a custom `autograd.Function` again.
+
+    `backward` takes their gradients in their place, and gives one for each of the inputs that `has_gradient`.
+    """
+
+    name: ClassVar[str] = "torchwick.custom_gradient"
+    roles: ClassVar[tuple[str, ...]] = ("backward",)
+
+    has_gradient: Sequence[bool]
+    result_count: int
+
+    def __post_init__(self) -> None:
+        self.first_input = len(self.has_gradient)
+
+    @property
+    def results(self) -> slice:
+        """Where they are among the arguments."""
+        return slice(self.first_input, self.first_input + self.result_count)
+
+    def region_types(self, operands: Types, results: Types) -> list[RegionType]:
+        return [RegionType("backward", operands, None)]

@@ -1,0 +1,1 @@
+"""The loop IR, and the kernels that are written in it."""

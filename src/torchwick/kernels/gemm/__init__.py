@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: one plan, one driver, and a table of microkernels."""

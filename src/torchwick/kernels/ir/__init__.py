@@ -1,0 +1,1 @@
+"""The loop IR: typed values, and a few statements that hold them."""

@@ -1,0 +1,66 @@
+"""Reads whose lanes lie close together, and writes of a vector's first lanes, without the slow general instructions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchwick.ir.index import Index, Quotient, Var
+from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.values import Integer, Type, Value
+
+
+def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
+    """How far each lane is from the first, if that is the same for every vector and fits in two.
+
+    It covers a stride of two and its reverse, which are what pooling, upsampling and their gradients read with.
+    """
+    spread = Index.of(term for term in address.terms if along in term[0].vars)
+    if spread.vars != {along} or not all(type(factor) is int for _, factor in spread.terms):
+        return None
+    for atom, _ in spread.terms:
+        # A vector starts at a multiple of `lanes`, so these quotients repeat with it.
+        is_periodic = isinstance(atom, Quotient) and type(atom.divisor) is int and lanes % atom.divisor == 0
+        if atom is not along and not (is_periodic and _is_plain(atom, along)):
+            return None
+    cells = [spread.substitute({along: Index((), lane)}).constant for lane in range(lanes)]
+    offsets = [cell - cells[0] for cell in cells]
+    return offsets if offsets == sorted(offsets) and offsets[-1] < 2 * lanes else None
+
+
+def _is_plain(quotient: object, along: Var) -> bool:
+    assert isinstance(quotient, Quotient)
+    dividend = quotient.dividend
+    return type(dividend.constant) is type(dividend.stride(along)) is int
+
+
+def _width(offsets: list[int]) -> int:
+    return len(offsets) * (1 + offsets[-1] // len(offsets))
+
+
+def cell_mask(k: Builder, offsets: list[int], mask: Value | None) -> Value:
+    """The cells of the span that some lane in `mask` reads."""
+    lanes = len(offsets)
+    cells = range(_width(offsets))
+    if mask is None:
+        return k.constant([cell <= offsets[-1] for cell in cells], Type(torch.bool, len(cells)))
+    readers = [[lane for lane in range(lanes) if offsets[lane] == cell] for cell in cells]
+    zeros = k.constant(0, Type(torch.int32, lanes))
+    signs = k.select(mask, -1, zeros)  # booleans are slow to shuffle
+    wanted: Any = 0
+    for turn in range(max(map(len, readers))):
+        wanted |= signs.shuffle([group[min(turn, len(group) - 1)] if group else lanes for group in readers], zeros)
+    return wanted < 0  # type: ignore[no-any-return]
+
+
+def load_span(first: Value, offsets: list[int], cells: Value) -> Value:
+    return first.load(_width(offsets), cells).shuffle(offsets)
+
+
+def store_first(k: Builder, target: Value, vector: Value, count: Integer) -> None:
+    """Through the stack, one cell at a time. Without mask registers, that beats a masked store."""
+    cells = k.stack(vector.type.lanes, vector.type.dtype)
+    cells.store(vector)
+    with k.loop(0, count, is_entered=True, name="lane") as lane:
+        target[lane] = cells[lane]

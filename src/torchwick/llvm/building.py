@@ -1,0 +1,93 @@
+"""From a partition of nodes to machine code in this process. A partition of fixed sizes is remembered on disk."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+
+from torchwick.host import cache, dump
+from torchwick.host.importing import sources_digest
+from torchwick.host.settings import CodeSettings
+from torchwick.host.target import Target
+from torchwick.ir.graph import Value, leaves, map_leaves
+from torchwick.ir.symbolic import Symbolic
+from torchwick.llvm.jit import jit_for
+from torchwick.llvm.timing import Stopwatch
+from torchwick.schedule.partition import Partition
+from torchwick.schedule.views import Roots
+
+_NARROW = torch.bfloat16, torch.int8  # where dot-product instructions may be used. int4 has bfloat16 scales.
+
+
+class Built(NamedTuple):
+    """See `launcher.Entry` for how the function is called."""
+
+    name: str
+    key: str  # of its object file
+    kernels: int
+    tensors: list[int]  # places among the partition's inputs and outputs
+    numbers: list[Symbolic]
+    takes_workspace: bool
+    arena_bytes: int
+    scratch_bytes: int
+
+
+def build(partition: Partition, roots: Roots, target: Target, stopwatch: Stopwatch | None = None) -> Built | None:
+    """None when there is nothing to compute."""
+    settings = CodeSettings.current()
+    is_cached = not stopwatch and not dump.is_wanted() and cache.limit() and sources_digest()
+    text = _cache_key(partition, roots) if is_cached else None
+    if text is None:
+        return _build_anew(partition, roots, target, settings, stopwatch)
+    jit = jit_for(target)
+    key = f"{sources_digest()} {torch.__version__} {jit.identity} {settings} {text}"
+    if (stored := cache.fetch(key)) and jit.load((found := Built(*json.loads(stored))).key):
+        return found
+    built = _build_anew(partition, roots, target, settings, None)
+    if built and CodeSettings.current() == settings:  # or else another thread has changed one meanwhile
+        cache.keep(key, json.dumps(built).encode())
+    return built
+
+
+def _build_anew(
+    partition: Partition, roots: Roots, target: Target, settings: CodeSettings, stopwatch: Stopwatch | None
+) -> Built | None:
+    from torchwick.llvm.launcher import Launcher  # a warm start needs none of these
+    from torchwick.llvm.listings import dump_stages, loops_of
+    from torchwick.schedule.pipeline import schedule
+
+    jit = jit_for(target)
+    if any(value.type.dtype in _NARROW for node in partition.nodes for value in node.inputs):
+        from torchwick.llvm.trials import trusted
+
+        target = trusted(target)
+    plan = schedule(partition, roots, target)
+    if not plan.launches:
+        return None
+    if stopwatch:
+        stopwatch.describe(partition, plan, lambda launch: loops_of(launch, target))
+    entry = Launcher(plan, target, settings, is_timed=bool(stopwatch)).entry()
+    if dump.is_wanted():
+        dump_stages(partition, plan, entry.function, target)
+    places = {v: n for n, v in enumerate(partition.inputs + partition.outputs)}
+    tensors = [places[value] for value in plan.tensors]
+    return Built(entry.function.name, jit.add(entry.function), len(plan.launches), tensors, *entry[1:])
+
+
+def _cache_key(partition: Partition, roots: Roots) -> str | None:
+    """All that its code depends on. Scheduling symbolic sizes leaves guards, so it cannot be skipped."""
+    numbers: dict[Any, int] = {}
+
+    def number(part: Any) -> int:
+        return numbers.setdefault(part, len(numbers))
+
+    def named(value: Value) -> tuple[int, ...]:
+        return number(roots[value]), number(value.type), number(roots[value].type)
+
+    calls = [(str(node.op), node.args, node.kwargs, node.result) for node in partition.nodes]
+    calls = map_leaves(Value, named, [calls, partition.inputs, partition.outputs])
+    types = [part for part in numbers if not isinstance(part, Value)]
+    is_symbolic = any(type.is_symbolic for type in types) or any(True for _ in leaves(Symbolic, calls))
+    return None if is_symbolic else repr([calls, types])

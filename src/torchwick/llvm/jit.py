@@ -1,0 +1,164 @@
+"""Turns LLVM IR into machine code in this process, and a compiled entry point into a Python builtin."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from torchwick.host import cache, interrupts, openmp, pyruntime
+from torchwick.host.compatibility import ABSENT, resolve, using_llvmlite
+from torchwick.host.target import Target
+from torchwick.llvm.renderer import Rendered, module_text
+
+_PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
+_BYTES_API = ("PyBytes_AsString", "PyBytes_Size")
+_NUMBER_API = ("PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
+_SIGNAL_API = ("PyOS_InterruptOccurred",)
+_METH_FASTCALL = 0x80
+
+_llvmlites_lock = resolve("llvm.ffi.lib._lock._lock", llvm)  # which it holds during each call
+_in_llvm = pyruntime.brief_lock(None if _llvmlites_lock is ABSENT else _llvmlites_lock)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+@using_llvmlite()
+def import_function(library: ctypes.CDLL, name: str) -> None:
+    """Lets machine code call it."""
+    llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+
+
+def with_callees(function: Rendered, known: Container[str]) -> list[Rendered]:
+    """The function and all that it needs, less the known ones."""
+    found: dict[Rendered, None] = {}
+    pending = [function]
+    while pending:
+        function = pending.pop()
+        if function not in found and function.name not in known:
+            found[function] = None
+            pending += function.callees
+    return list(found)
+
+
+@using_llvmlite()
+def target_machine(target: Target) -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    description = llvm.Target.from_triple(target.triple)
+    return description.create_target_machine(target.cpu, target.llvm_features, opt=2, codemodel="jitdefault", jit=True)
+
+
+def _module(functions: list[Rendered], machine: Any) -> Any:
+    module = llvm.parse_assembly(module_text(functions))
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()  # LLVM would abort the process on IR that is malformed
+    return module
+
+
+@using_llvmlite()
+def object_code(functions: list[Rendered], machine: Any) -> bytes:
+    return bytes(machine.emit_object(_module(functions, machine)))
+
+
+@using_llvmlite()
+def assembly(functions: list[Rendered], machine: Any) -> str:
+    return str(machine.emit_assembly(_module(functions, machine)))
+
+
+class _Object(NamedTuple):
+    """An object file."""
+
+    names: list[str]  # of its functions
+    needs: list[str]  # the keys of the objects that it calls into
+    code: bytes
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self[:2]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def of(stored: bytes) -> _Object:
+        header, _, code = stored.partition(b"\n")
+        names, needs = json.loads(header)
+        return _Object(names, needs, code)
+
+
+class Jit:
+    """Holds all the machine code made for one target. Functions are named by content, so each is compiled once."""
+
+    @using_llvmlite()
+    def __init__(self, target: Target) -> None:
+        for name in _PYTHON_API + _BYTES_API + _NUMBER_API + _SIGNAL_API:
+            import_function(ctypes.pythonapi, name)
+        for name, address in openmp.openmp_symbols().items():
+            llvm.add_symbol(name, address)
+        self.identity = f"{target} {llvm.llvm_version_info}"
+        self._machine = target_machine(target)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        self._homes: dict[str, str] = {}  # for each function, the key of the object that holds it
+        self._loaded: set[str] = set()
+        self._definitions: dict[str, _MethodDefinition] = {}
+        # A builtin points into its definition and the machine code, and owns neither. At exit it can outlive this
+        # module, so both must stay until the process is gone.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def add(self, entry: Rendered) -> str:
+        """Compiles or fetches what is new of the function and its callees. Gives a key for `load`."""
+        if functions := with_callees(entry, self._homes.keys()):
+            names = [function.name for function in functions]
+            called = (callee.name for function in functions for callee in function.callees)
+            needs = sorted({self._homes[name] for name in called if name in self._homes})
+            key = hashlib.sha256(f"{self.identity} {names} {needs}".encode()).hexdigest()
+            if not self.load(key):
+                interrupts.safe_point()
+                made = _Object(names, needs, object_code(functions, self._machine))
+                cache.keep(key, made.to_bytes())
+                self._link({key: made})
+        return self._homes[entry.name]
+
+    def load(self, key: str) -> bool:
+        """Links nothing unless all that is needed is there, since LLVM aborts the process over a missing function."""
+        found: dict[str, _Object] = {}
+        pending = [key]
+        while pending:
+            if (key := pending.pop()) not in self._loaded and key not in found:
+                if (stored := cache.fetch(key)) is None:
+                    return False
+                found[key] = _Object.of(stored)
+                pending += found[key].needs
+        self._link(found)
+        return True
+
+    @using_llvmlite()
+    def _link(self, objects: dict[str, _Object]) -> None:
+        files = [llvm.ObjectFileRef.from_data(made.code) for made in objects.values()]
+        with _in_llvm:
+            for file in files:
+                self._engine.add_object_file(file)
+            self._engine.finalize_object()
+            for key, made in objects.items():
+                self._homes.update(dict.fromkeys(made.names, key))
+                self._loaded.add(key)
+
+    @using_llvmlite()
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))
+
+    def builtin(self, name: str) -> Callable[..., Any]:
+        if name not in self._definitions:
+            self._definitions[name] = _MethodDefinition(b"torchwick_native", self.address(name), _METH_FASTCALL, None)
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+        make_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+        builtin: Callable[..., Any] = make_builtin(ctypes.addressof(self._definitions[name]), None, None)
+        return builtin
+
+
+jit_for = functools.cache(Jit)

@@ -1,0 +1,252 @@
+"""Runs a schedule: a CPython builtin starts a team of threads, which run each kernel in turn."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import NamedTuple
+
+import torch
+
+from torchwick.host.settings import CodeSettings
+from torchwick.host.target import CACHE_LINE, Target
+from torchwick.ir.sizes import known_at_most
+from torchwick.ir.symbolic import Symbolic, apply
+from torchwick.ir.types import Size
+from torchwick.kernels.generating import WORTH_SHARING, generate
+from torchwick.kernels.ir.builder import Builder, either
+from torchwick.kernels.ir.statements import Function
+from torchwick.kernels.ir.values import BYTES, INT, INT32, Condition, Integer, Type, Value, pointer
+from torchwick.llvm.builtins import OBJECT, start_builtin
+from torchwick.llvm.renderer import Rendered, render
+from torchwick.llvm.status import NEVER, Status
+from torchwick.schedule.kernels import Kernel
+from torchwick.schedule.memory import aligned
+from torchwick.schedule.pipeline import ARENA, FLAG, Schedule
+
+# In scalar operations.
+_WORTH_A_TEAM = 500_000  # what outweighs waking the team or giving up the GIL
+_WORK_PER_POLL = 500_000_000  # between two places where the call can stop for Ctrl-C
+
+_LARGEST_STACK_ARENA = 16_384
+_WORDS = pointer(torch.int64)
+
+
+class KernelCode(NamedTuple):
+    function: Rendered
+    scratch_bytes: Size
+    work: Size
+    is_parallel: bool
+
+
+class Entry(NamedTuple):
+    """A builtin that takes the values of `numbers` and each tensor's address, and returns a `Status`."""
+
+    function: Rendered
+    numbers: list[Symbolic]
+    takes_workspace: bool  # after the tensors come the workspace's address, the team's size and the poll interval
+    arena_bytes: Size
+    scratch_bytes: Size  # per thread, after the arena
+
+
+@functools.lru_cache(maxsize=4096)
+def kernel_code(kernel: Kernel, slots: int, target: Target, settings: CodeSettings) -> KernelCode:
+    function, *rest = generate(kernel, slots, target)
+    return KernelCode(render(function), *rest)  # type: ignore[arg-type]
+
+
+class _Table:
+    """The words that the builtin hands to the threads: the tensors' addresses, those named here, and then numbers."""
+
+    def __init__(self, tensors: int) -> None:
+        self.workspace = tensors
+        self.threads = tensors + 1
+        self.poll_interval = tensors + 2
+        self.flag = tensors + 3  # its first byte stays set while every check holds
+        self.thread_state = tensors + 4  # the caller's, while it has given up the GIL
+        self.stop = tensors + 5  # the launch before which Ctrl-C was seen
+        self.last_poll = tensors + 6
+        self.numbers = tensors + 7
+        self.slots: dict[Symbolic, int] = {}
+
+    def start_function(self, name: str) -> tuple[Builder, Value]:
+        """It takes the table, and reads its symbolic numbers from there."""
+        k = Builder(name, lambda number: words[self.slots.setdefault(number, self.numbers + len(self.slots))])
+        words = k.parameter("table", _WORDS)
+        return k, words
+
+    def flag_in(self, words: Value) -> Value:
+        return (words + self.flag).pointing_to(torch.uint8)
+
+
+class Launcher:
+    def __init__(self, schedule: Schedule, target: Target, settings: CodeSettings, is_timed: bool = False) -> None:
+        """A timed entry takes one more address after the tensors', where it stores readings of the clock."""
+        self._schedule = schedule
+        self._is_timed = is_timed
+        self._table = _Table(len(schedule.tensors) + is_timed)
+        self._codes = codes = [
+            kernel_code(step.kernel, len(step.arguments), target, settings) for step in schedule.launches
+        ]
+        self._work = sum(code.work for code in codes)
+        self._may_be_long = not known_at_most(self._work, _WORTH_A_TEAM - 1)
+        self._has_parallel_kernel = any(code.is_parallel for code in codes)
+        self._has_team = settings.has_openmp and self._may_be_long and self._has_parallel_kernel
+        # Each thread's memory starts with its counters of tasks, one for each launch.
+        self._counter_bytes = aligned(8 * len(codes))
+        needs = dict.fromkeys([CACHE_LINE, *(code.scratch_bytes for code in codes)])
+        self._scratch_bytes = self._counter_bytes + functools.reduce(functools.partial(apply, "max"), needs)
+
+    def entry(self) -> Entry:
+        arena_bytes = self._schedule.arena_bytes
+        memory = arena_bytes + self._scratch_bytes
+        fits_the_stack = type(memory) is int and memory <= _LARGEST_STACK_ARENA
+        takes_workspace = self._may_be_long or not self._schedule.tensors or not fits_the_stack
+        run = self._body()
+        if self._may_be_long or self._has_parallel_kernel:
+            run = self._starter(run)
+        builtin = self._builtin(run, None if takes_workspace else memory)
+        return Entry(render(builtin), list(self._table.slots), takes_workspace, arena_bytes, self._scratch_bytes)
+
+    def _builtin(self, run: Function, stack_bytes: int | None) -> Function:
+        """Fills the table from Python's arguments. Without `stack_bytes`, they include the workspace."""
+        table = self._table
+        k, arguments = start_builtin("entry")
+        words = k.stack(table.numbers + len(table.slots), torch.int64)
+        for position, (number, slot) in enumerate(table.slots.items()):
+            if type(number.example) is float:
+                words[slot] = k.call_c("PyFloat_AsDouble", Type(torch.float64), arguments[position]).bits_as(INT)
+            else:
+                words[slot] = k.call_c("PyLong_AsLongLong", INT, arguments[position])
+        if table.slots:  # an integer may have been too large
+            with k.when(k.call_c("PyErr_Occurred", OBJECT).ne(0)):
+                k.leave(k.constant(0, OBJECT))
+
+        def status(value: Integer) -> Value:
+            return k.call_c("PyLong_FromLongLong", OBJECT, value)
+
+        with k.loop(0, table.flag if stack_bytes is None else table.workspace) as i:
+            words[i] = word = k.call_c("PyLong_AsVoidPtr", INT, arguments[i + len(table.slots)])
+            with k.when(word.eq(0)):  # a tensor whose storage was freed has no address
+                k.leave(status(Status.CHECK_FAILED.value))
+        if stack_bytes is not None:
+            words[table.workspace] = k.stack(stack_bytes, torch.uint8).bits_as(INT)
+        table.flag_in(words).store(1)
+        words[table.stop] = NEVER
+        k.call(run, words)
+        outcome = k.select(table.flag_in(words).load().ne(0), Status.DONE.value, Status.CHECK_FAILED.value)
+        return k.finish(status(k.select(words[table.stop].eq(NEVER), outcome, Status.INTERRUPTED.value)))
+
+    def _starter(self, body: Function) -> Function:
+        """Clears the counters of tasks and runs the body: on a team and without the GIL, if the work is long."""
+        table = self._table
+        k, words = table.start_function("start")
+        is_long = k.size(self._work) >= _WORTH_A_TEAM
+        threads = k.select(is_long, words[table.threads], 1) if self._has_team else 1
+        first_counters = words[table.workspace].bits_as(BYTES) + self._schedule.arena_bytes
+        with k.loop(0, threads, name="thread") as thread:
+            (first_counters + thread * self._scratch_bytes).clear(8 * len(self._codes))
+        words[table.thread_state] = 0
+        with k.when(is_long):
+            words[table.thread_state] = k.call_c("PyEval_SaveThread", INT)
+            words[table.last_poll] = _nanoseconds(k)
+        if self._has_team:
+            size = k.operand(threads, INT).to(torch.int32)
+            k.call_c("GOMP_parallel", None, k.function(body), words, size, k.constant(0, INT32))
+        else:
+            k.call(body, words)
+        with k.when(is_long):
+            k.call_c("PyEval_RestoreThread", None, words[table.thread_state])
+        return k.finish()
+
+    def _body(self) -> Function:
+        table = self._table
+        k, words = table.start_function("run")
+        thread: Integer = 0
+        threads: Integer = 1
+        if self._has_team:  # it may be smaller than was asked for, so each thread asks
+            thread = k.call_c("omp_get_thread_num", INT32).to(torch.int64)
+            threads = k.call_c("omp_get_num_threads", INT32).to(torch.int64)
+        is_first = k.equal(thread, 0)
+
+        def base(which: int | str) -> Value:
+            if which == FLAG:
+                return table.flag_in(words)
+            return words[table.workspace if which == ARENA else int(which)].bits_as(BYTES)
+
+        def read_clock(position: int) -> None:
+            if self._is_timed:
+                self._barrier(k)
+                with k.when(is_first):
+                    base(len(self._schedule.tensors)).pointing_to(torch.int64)[position] = _nanoseconds(k)
+
+        first_counters = base(ARENA) + self._schedule.arena_bytes
+        scratch = first_counters + (thread * k.size(self._scratch_bytes) + self._counter_bytes)
+        counter_stride = k.size(self._scratch_bytes) // 8
+        polls = self._launches_after_a_poll()
+        poll = self._poller() if polls else None
+        was_shared: Condition = False
+        for position, (code, launch) in enumerate(zip(self._codes, self._schedule.launches)):
+            is_shared = self._has_team and code.is_parallel and k.size(code.work) >= WORTH_SHARING
+            needs_barrier = position > 0 and either(is_shared, was_shared)
+            if poll and position in polls:
+                with k.when(needs_barrier is False or needs_barrier), k.when(k.call(poll, words, thread, position)):
+                    k.leave()
+            else:
+                with k.when(needs_barrier):
+                    self._barrier(k)
+            was_shared = is_shared
+            read_clock(position)
+            # Those that write to an input come last, so every check has run by then.
+            with k.when(either(is_shared, is_first)), k.when(not launch.writes_input or base(FLAG).load().ne(0)):
+                counters = first_counters.pointing_to(torch.int64) + position
+                buffers = [base(which) + offset for which, offset in launch.arguments]
+                k.call(
+                    code.function, thread, k.select(is_shared, threads, 1), counters, counter_stride, scratch, *buffers
+                )
+        read_clock(len(self._codes))
+        return k.finish()
+
+    def _barrier(self, k: Builder) -> None:
+        if self._has_team:
+            k.call_c("GOMP_barrier", None)
+
+    def _launches_after_a_poll(self) -> set[int]:
+        """None comes after a write to the caller's tensors, so a call that stops has changed nothing."""
+        positions = set()
+        work = 0
+        for position, (launch, code) in enumerate(zip(self._schedule.launches, self._codes)):
+            if work >= _WORK_PER_POLL and self._may_be_long and not self._is_timed:
+                positions.add(position)
+                work = 0
+            if launch.writes_input:
+                break
+            work += code.work if type(code.work) is int else _WORK_PER_POLL
+        return positions
+
+    def _poller(self) -> Function:
+        """A barrier, before which the first thread looks for Ctrl-C. It tells every thread whether to stop.
+
+        The position is stored, and not a flag, as a slow thread may read it only after the first has polled again.
+        """
+        table = self._table
+        k, words = table.start_function("poll")
+        thread, position = k.parameters("thread", "position")
+        state = words[table.thread_state]
+        with k.when(thread.eq(0) & state.ne(0)):
+            now = _nanoseconds(k)
+            with k.when(now - words[table.last_poll] >= words[table.poll_interval]):
+                words[table.last_poll] = now
+                k.call_c("PyEval_RestoreThread", None, state)
+                is_pressed = k.call_c("PyOS_InterruptOccurred", INT32).ne(0)
+                k.call_c("PyEval_SaveThread", INT)
+                with k.when(is_pressed):
+                    words[table.stop] = position
+        self._barrier(k)
+        return k.finish(words[table.stop] <= position)
+
+
+def _nanoseconds(k: Builder) -> Value:
+    reading = k.stack(2, torch.int64)
+    k.call_c("clock_gettime", INT32, k.constant(time.CLOCK_MONOTONIC, INT32), reading)
+    return reading[0] * 10**9 + reading[1]

@@ -1,1 +1,0 @@
-"""The native back end: partition a graph, schedule each stretch into kernels, and compile those with LLVM."""

@@ -1,1 +1,0 @@
-"""Writes kernels as LLVM IR text, with explicit vectors. LLVM is left to pick instructions and registers."""

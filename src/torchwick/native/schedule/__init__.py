@@ -1,1 +1,0 @@
-"""Decides what the kernels are: fusion, then layout, then memory."""

@@ -1,0 +1,53 @@
+"""Removes work that is done twice, or not needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchwick.dispatch.aliasing import owners, written_values
+from torchwick.dispatch.inference import is_covered
+from torchwick.dispatch.schema import Arrival, behaviour
+from torchwick.ir.graph import Graph, Node, Value, freeze, leaves, map_leaves
+from torchwick.ops import primitives
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Computes equal nodes of a functional graph once, unless the caller would see them share memory."""
+    owner = owners(graph)
+    passed_on = [node.args[position] for node in graph.nodes for position in behaviour(node.op).may_return]
+    visible = {owner[value] for value in leaves(Value, (graph.outputs, passed_on))}
+    first: dict[Any, Node] = {}
+    renamed: dict[Value, Value] = {}
+    exposed = visible.union(graph.inputs)
+    passes = 0
+    nodes = []
+    for node in graph.nodes:
+        passes += isinstance(node.op, Arrival)
+        node.args, node.kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
+        if (is_pure(node) or node.op is primitives.check) and not any(
+            owner[value] in visible for value in node.outputs
+        ):
+            # Before a backward pass the caller may write to what it can reach, so that is read anew.
+            is_exposed = passes and any(owner[value] in exposed for value in node.inputs)
+            earlier = first.setdefault((node.op, freeze((node.args, node.kwargs)), is_exposed and passes), node)
+            if earlier is not node:
+                renamed.update(zip(node.outputs, earlier.outputs))
+                continue
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def remove_unused(graph: Graph) -> Graph:
+    """For a lowered graph, in which whatever can fail is a node of its own."""
+    used = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not is_pure(node) or not used.isdisjoint(node.outputs):
+            used.update(node.inputs)
+            kept.append(node)
+    return graph.with_nodes(kept[::-1])
+
+
+def is_pure(node: Node) -> bool:
+    """An op outside the table might draw random numbers or raise."""
+    return node.op is not primitives.check and not written_values(node) and is_covered(node)

@@ -1,0 +1,1 @@
+"""`quantize`, and the tensor subclass of the weights that it makes."""

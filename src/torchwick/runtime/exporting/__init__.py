@@ -1,1 +1,0 @@
-"""`export`: captures a model whole, once for each kind of size that it treats differently."""

@@ -1,0 +1,1 @@
+"""Decides what is computed by which kernel, in what order, and where each result lies in memory."""

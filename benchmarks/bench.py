@@ -11,7 +11,7 @@ import sys
 
 import machine
 import systems
-from processes import Worker
+from processes import Worker, in_turns
 from reporting import draw_chart, duration, report, table
 from workloads import MODELS, PROGRAMS
 
@@ -39,9 +39,8 @@ def measure(workload, options):
         running = {system: workers[system] for system in options.systems if not workers[system].failed}
         for worker in running.values():
             worker.ask("warm up")
-        rounds = [[worker.ask("round") for worker in running.values()] for _ in range(options.rounds)]
-        for worker, times in zip(running.values(), zip(*rounds)):
-            worker.facts |= worker.ask("memory") | {"steady": statistics.median(times)}
+        for worker, steady in zip(running.values(), in_turns(running.values(), options.rounds)):
+            worker.facts |= worker.ask("memory") | {"steady": steady}
     return {system: worker.facts for system, worker in running.items()}
 
 

@@ -6,32 +6,33 @@ import time
 
 import torch
 
-from torchwick.native.codegen.builder import Builder
-from torchwick.native.codegen.instructions import Instructions
-from torchwick.native.jit import jit_for
-from torchwick.native.target import host
+from torchwick.host.target import host
+from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.values import pointer
+from torchwick.llvm.jit import jit_for
+from torchwick.llvm.renderer import render
 
 CHAINS, STREAMS, TRIES = 12, 4, 7
 
 
 def kernel(reads_memory):
     """It takes a number of steps, and a buffer of floats."""
-    builder = Builder(["i64 %steps", "ptr %data"])
-    instructions = Instructions(builder, host().lanes())
-    type = instructions.type(torch.float32)
-    count = STREAMS if reads_memory else CHAINS
+    k = Builder("probe")
+    steps, data = k.parameter("steps"), k.parameter("data", pointer(torch.float32))
+    lanes, count = host().lanes(), STREAMS if reads_memory else CHAINS
 
     def load(position):
-        return builder.emit(f"load {type}, ptr {builder.offset(type, '%data', position)}, align 4")
+        return (data + position * lanes).load(lanes)
 
-    factor, starts = load(0), [builder.integer("mul", "%steps", stream) for stream in range(count)]
-    with builder.loop(0, "%steps", carried=[(type, load(chain + 1)) for chain in range(count)]) as loop:
+    factor, starts = load(0), [steps * stream for stream in range(count)]
+    totals = [load(chain + 1) for chain in range(count)]
+    with k.loop(0, steps, carry=totals) as i:
         for chain, start in enumerate(starts):
-            term = load(builder.integer("add", start, loop.counter)) if reads_memory else factor
-            loop.carried[chain] = instructions.apply("fma", torch.float32, term, factor, loop.carried[chain])
-    for chain, total in enumerate(loop.carried):
-        builder.do(f"store {type} {total}, ptr {builder.offset(type, '%data', chain)}, align 4")
-    function = builder.finish("probe")
+            term = load(start + i) if reads_memory else factor
+            totals[chain] = term.apply("fma", factor, totals[chain])
+    for chain, total in enumerate(totals):
+        data[chain * lanes] = total
+    function = render(k.finish())
     jit_for(host()).add(function)
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(jit_for(host()).address(function.name))
 

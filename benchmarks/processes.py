@@ -73,3 +73,9 @@ def alternating(contenders, rounds):
     """The median time of each function, in this process."""
     times = [[seconds_per_call(run) for run in contenders] for _ in range(rounds)]
     return list(map(statistics.median, zip(*times)))
+
+
+def in_turns(workers, rounds):
+    """The median round of each worker."""
+    times = [[worker.ask("round") for worker in workers] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*times)))

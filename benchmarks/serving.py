@@ -13,7 +13,7 @@ import time
 import machine
 import torch
 import transformers
-from processes import Worker, alternating, answering, memory, seconds_per_call
+from processes import Worker, alternating, answering, in_turns, memory, seconds_per_call
 from reporting import duration, report, table
 from workloads import MODELS, hub
 
@@ -72,9 +72,8 @@ def bfloat16():
             )
             with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
                 workers = list(map(cleanup.enter_context, pool.map(Worker, commands)))
-            rounds = [[worker.ask("round") for worker in workers] for _ in range(ROUNDS)]
+            eager, theirs, ours = in_turns(workers, ROUNDS)
         assert workers[2].facts["error"] <= 2 * workers[0].facts["error"], [worker.facts for worker in workers]
-        eager, theirs, ours = map(statistics.median, zip(*rounds))
         peers = f"eager {duration(eager)}, `torch.compile` {duration(theirs)}"
         yield f"{workload} in bfloat16", peers, duration(ours), f"{min(eager, theirs) / ours:.2f}x as fast"
 

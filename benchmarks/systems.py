@@ -11,10 +11,12 @@ def eager(program, args):
     return program
 
 
-def torchwick(program, args):
+def torchwick(program, args, precision="float32"):
     import torchwick
 
-    return torchwick.compile(program, fullgraph=True)
+    return torchwick.compile(
+        program if precision == "float32" else torchwick.quantize(program, precision), fullgraph=True
+    )
 
 
 def require_native(compiled):
@@ -54,22 +56,45 @@ def _onnx_file(program, args):
     return path
 
 
-def onnxruntime(program, args):
+def onnxruntime(program, args, precision="float32"):
     import onnxruntime
 
+    path = _onnx_file(program, args)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_onnx_file(program, args), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        _with_dynamic_int8(path) if precision == "int8" else path, options, ["CPUExecutionProvider"]
+    )
     feed = {port.name: tensor.numpy() for port, tensor in zip(session.get_inputs(), args)}
     return lambda *args: torch.from_numpy(session.run(None, feed)[0])
 
 
-def openvino(program, args):
+def _with_dynamic_int8(path):
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(path)
+    del model.graph.value_info[:]
+    quantize_dynamic(model, quantized := f"{path}.int8", ["MatMul"], per_channel=True)
+    return quantized
+
+
+def openvino(program, args, precision="float32"):
+    """Its int8 is calibrated on the very input that it is then given."""
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    request = openvino.Core().compile_model(_onnx_file(program, args), "CPU", settings).create_infer_request()
-    feed = [tensor.numpy() for tensor in args]
+    core, feed = openvino.Core(), [tensor.numpy() for tensor in args]
+    model = core.read_model(_onnx_file(program, args))
+    if precision == "int8":
+        import nncf
+
+        has_attention = any(op.get_type_name() == "Softmax" for op in model.get_ops())
+        model = nncf.quantize(
+            model, nncf.Dataset([feed]), model_type=nncf.ModelType.TRANSFORMER if has_attention else None
+        )
+    hint = "bf16" if precision == "bfloat16" else "f32"
+    settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda *args: torch.from_numpy(request.infer(feed, share_inputs=True, share_outputs=True)[0])
 
 

@@ -11,7 +11,7 @@ import sys
 import time
 
 import torch
-from processes import Worker, answering, memory, one_round
+from processes import Worker, answering, in_turns, memory, one_round
 from reporting import duration, report, table
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parent.parent / "examples"))
@@ -60,12 +60,12 @@ def resnet18():
 WORKLOADS = {builder.__name__: builder for builder in (gpt, minilm, resnet18)}
 
 
-def prepare(workload):
+def prepare(workload, wrapper=lambda model: model):
     import train_gpt
 
     torch.manual_seed(0)
     model, batch, rate = WORKLOADS[workload]()
-    return train_gpt.training_step(model.train(), torch.optim.AdamW(model.parameters(), rate)), batch
+    return train_gpt.training_step(wrapper(model).train(), torch.optim.AdamW(model.parameters(), rate)), batch
 
 
 def compiled(step, system):
@@ -101,9 +101,8 @@ def measure(workload, options):
             sys.exit(1)
         for system in SYSTEMS[::2]:  # torch.compile draws other masks
             workers[system].facts["losses"] += workers[system].ask(max(options.steps - WARM_UP_STEPS, 0))
-        rounds = [[worker.ask("round") for worker in workers.values()] for _ in range(options.rounds)]
-        for worker, times in zip(workers.values(), zip(*rounds)):
-            worker.facts |= worker.ask("memory") | {"steady": statistics.median(times)}
+        for worker, steady in zip(workers.values(), in_turns(workers.values(), options.rounds)):
+            worker.facts |= worker.ask("memory") | {"steady": steady}
         if workload == "gpt" and options.long_run:
             ours = workers["torchwick"]
             ours.ask(options.long_run)

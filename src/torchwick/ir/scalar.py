@@ -42,7 +42,7 @@ class Scalar(metaclass=Interned):
     reduce    (kind, variables); `dot` is a sum of products that keeps its two factors apart
     packed    bits: a `dot`'s factor that is narrow weights. Its args are loads of the start of what they are stored in.
     stored    none: it is its first arg, which is also stored where its second, a load, points
-    call      the name of a function of the C math library
+    library   the name of a function of the C math library. See `or_library`.
     """
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], detail: Any) -> None:
@@ -150,9 +150,9 @@ def apply(op: str, *operands: Scalar | Number) -> Scalar:
     return Scalar(op, args[0].dtype, args, None)
 
 
-def call(function: str, *operands: Scalar | Number) -> Scalar:
-    args = _unify(operands)
-    return Scalar("call", args[0].dtype, args, function)
+def or_library(function: str, is_covered: Scalar, formula: Scalar, *operands: Scalar) -> Scalar:
+    """The formula where it covers the operands. Only elsewhere is the C library's function called."""
+    return Scalar("library", formula.dtype, (is_covered, formula, *operands), function)
 
 
 def where(condition: Scalar, then: Scalar | Number, otherwise: Scalar | Number) -> Scalar:

@@ -120,7 +120,16 @@ def upper_half(value: Value) -> Value:
     return (reinterpreted(value, torch.int32) >> 16).to(torch.int16)
 
 
-def library_call(k: Builder, function: str, *operands: Value) -> Value:
+def or_library(k: Builder, function: str, is_covered: Value, formula: Value, *operands: Value) -> Value:
+    lanes = formula.type.lanes
+    result = k.stack(lanes or 1, formula.type.dtype)
+    result.store(formula)
+    with k.when(~(is_covered.all() if lanes else is_covered)):
+        result.store(k.select(is_covered, formula, _library_call(k, function, *operands)))
+    return result.load(lanes)
+
+
+def _library_call(k: Builder, function: str, *operands: Value) -> Value:
     """A function of the C library, one lane at a time."""
     type = operands[0].type
     if not type.lanes:
@@ -129,5 +138,5 @@ def library_call(k: Builder, function: str, *operands: Value) -> Value:
     for array, operand in zip(arrays, operands):
         array.store(operand)
     with k.loop(0, type.lanes, name="lane") as lane:
-        arrays[0][lane] = library_call(k, function, *(array[lane] for array in arrays))
+        arrays[0][lane] = _library_call(k, function, *(array[lane] for array in arrays))
     return arrays[0].load(type.lanes)

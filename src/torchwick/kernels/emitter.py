@@ -161,8 +161,8 @@ class Emitter:
             return arithmetic.cast(k, operands[0], scalar.dtype)
         if op == "bitcast":
             return arithmetic.reinterpreted(operands[0], scalar.dtype)
-        if op == "call":
-            return arithmetic.library_call(k, scalar.detail, *operands)
+        if op == "library":
+            return arithmetic.or_library(k, scalar.detail, *operands)
         return arithmetic.apply(k, op, *operands)
 
     def _is_range_test(self, condition: Scalar) -> bool:

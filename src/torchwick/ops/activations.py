@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torchwick.ir.scalar import FLOATS, Number, Scalar, apply, call, where
+from torchwick.ir.scalar import FLOATS, Number, Scalar, apply, where
 from torchwick.ops import vmath
 from torchwick.ops.movement import shaped_like
 from torchwick.ops.pointwise import Rounding, pointwise
@@ -54,7 +54,7 @@ def leaky_relu(x: Scalar, slope: Number = 0.01) -> Scalar:
 
 @pointwise(aten.elu.default)
 def elu(x: Scalar, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Scalar:
-    return where(x < 0, call("expm1", x * input_scale) * (alpha * scale), x * scale)
+    return where(x < 0, vmath.expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
 @pointwise(aten.hardsigmoid.default)

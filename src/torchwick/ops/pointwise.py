@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchwick.host import torch_private
-from torchwick.ir.scalar import DTYPES, FLOATS, INTEGERS, Number, Scalar, apply, call, const, where, working_dtype
+from torchwick.ir.scalar import DTYPES, FLOATS, INTEGERS, Number, Scalar, apply, const, where, working_dtype
 from torchwick.ir.sizes import known_equal
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
@@ -180,7 +180,7 @@ def _signs_differ(remainder: Scalar, divisor: Scalar) -> Scalar:
 
 @pointwise(*_variants("fmod"), precondition=_divisor_is_nonzero)
 def fmod(a: Scalar, b: Scalar) -> Scalar:
-    return call("fmod", a, b) if a.dtype in FLOATS else a - a / b * b
+    return vmath.fmod(a, b) if a.dtype in FLOATS else a - a / b * b
 
 
 @pointwise(*_variants("remainder"), precondition=_divisor_is_nonzero)
@@ -267,7 +267,7 @@ class PowerByNumber:
         elif exponent in (-2, -1, 0, 1, 2, 3) or x.dtype not in FLOATS:
             power = functools.reduce(mul, [x] * abs(int(exponent))) if exponent else const(1, x.dtype)
         else:
-            return call("pow", x, const(exponent, at.type.dtype).to(x.dtype)).to(at.type.dtype)
+            return vmath.power(x, const(exponent, at.type.dtype).to(x.dtype)).to(at.type.dtype)
         return (1 / power if exponent < 0 else power).to(at.type.dtype)
 
 
@@ -279,7 +279,7 @@ def power_of_number(base: Number, exponent: torch.Tensor) -> torch.Tensor:
     return powers.clone(memory_format=torch.contiguous_format)
 
 
-# Rounding, and functions that an instruction, `vmath` or the C library provides
+# Rounding, and functions that an instruction or `vmath` provides
 
 
 def _rounded(mode: str, x: Scalar) -> Scalar:
@@ -296,17 +296,15 @@ def _binary(ops: list[Any], formula: Callable[[Scalar, Scalar], Scalar], **optio
 
 for _name, _mode in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}.items():
     _unary(_name, functools.partial(_rounded, _mode))
-for _name in ("exp", "log", "log1p", "tanh", "erf"):
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"):
     _unary(_name, getattr(vmath, _name))
-for _name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
-    _unary(_name, functools.partial(call, _name))
-for _name in ("erfc", "exp2", "expm1", "log2", "log10"):
-    _unary(_name, functools.partial(call, _name))
+for _name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
+    _unary(_name, getattr(vmath, _name))
 _unary("sqrt", functools.partial(apply, "sqrt"))
 _unary("frac", lambda x: x - apply("trunc", x))
-_binary([aten.atan2.default], functools.partial(call, "atan2"))
-_binary([aten.hypot.default], functools.partial(call, "hypot"))
-_binary([aten.pow.Tensor_Tensor], functools.partial(call, "pow"), dtypes=FLOATS)
+_binary([aten.atan2.default], vmath.atan2)
+_binary([aten.hypot.default], vmath.hypot)
+_binary([aten.pow.Tensor_Tensor], vmath.power, dtypes=FLOATS)
 _binary(_variants("copysign"), functools.partial(apply, "copysign"))
 
 # Comparisons and logic. The logical ops return bool, so their operands arrive as bool.

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torchwick.ir.scalar import FLOATS, Scalar, apply, call, const, where
+from torchwick.ir.scalar import DTYPES, FLOATS, Scalar, apply, const, where
 from torchwick.ops import vmath
 from torchwick.ops.pointwise import WIDE_DTYPES, is_nan, pointwise
 from torchwick.ops.table import aten, composite, require
@@ -67,12 +67,12 @@ def round_to(x: Scalar, *, decimals: int = 0) -> Scalar:
 
 @pointwise(aten.sinc.default)
 def sinc(x: Scalar) -> Scalar:
-    return where(x.eq(0), 1, call("sin", x * math.pi) / (x * math.pi))
+    return where(x.eq(0), 1, vmath.sin(x * math.pi) / (x * math.pi))
 
 
-@pointwise(aten.lgamma.default)
+@pointwise(aten.lgamma.default, dtypes=DTYPES - {torch.float64})
 def lgamma(x: Scalar) -> Scalar:
-    return call("lgamma", x)
+    return vmath.lgamma(x)
 
 
 @pointwise(aten.digamma.default)
@@ -88,13 +88,13 @@ def digamma(narrow: Scalar) -> Scalar:
     for step in range(1, 10):
         total = total - 1 / (positive + step)
     fraction = x - apply("trunc", x)
-    reflected = where(fraction.eq(0), math.nan, total - math.pi / call("tan", math.pi * fraction))
+    reflected = where(fraction.eq(0), math.nan, total - math.pi / vmath.tan(math.pi * fraction))
     return where(x < 0, reflected, total)
 
 
 @pointwise(aten.nextafter.default, dtypes=FLOATS[:2])
 def nextafter(a: Scalar, b: Scalar) -> Scalar:
-    return call("nextafter", a, b)
+    return vmath.nextafter(a, b)
 
 
 @pointwise(aten.logit.default, dtypes=WIDE_DTYPES)
@@ -111,7 +111,7 @@ def logaddexp(a: Scalar, b: Scalar) -> Scalar:
 
 @pointwise(aten.logaddexp2.default)
 def logaddexp2(a: Scalar, b: Scalar) -> Scalar:
-    return where(_is_same_infinity(a, b), a, apply("max", a, b) + vmath.log1p(call("exp2", -abs(a - b))) / math.log(2))
+    return where(_is_same_infinity(a, b), a, apply("max", a, b) + vmath.log1p(vmath.exp2(-abs(a - b))) / math.log(2))
 
 
 def _is_same_infinity(a: Scalar, b: Scalar) -> Scalar:

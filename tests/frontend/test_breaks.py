@@ -86,7 +86,7 @@ def in_a_with(x):
 def in_a_try(x):
     try:
         y = x + 1
-        int(str(id(object))[:0] + random.choice("ab"))
+        int(str(id(object))[:0] + "ab"[random.getrandbits(1)])
     except ValueError:
         y = y * 2
     finally:
@@ -159,7 +159,7 @@ THEIR_DISABLED = torch.compiler.disable(lambda x: x * torchwick.is_compiling())
 
 @with_breaks(1)
 def at_pythons_random_stream(x):
-    return torch.rand(4) * random.random() + x
+    return torch.rand(4) * random.getrandbits(8) + x
 
 
 @with_breaks(3)

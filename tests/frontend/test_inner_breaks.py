@@ -126,7 +126,7 @@ def handling(x):
 def failing(x):
     def inner():
         yield work(x)
-        yield int(random.choice("ab"))
+        yield int("ab"[random.getrandbits(1)])
 
     items = []
     try:

@@ -6,7 +6,7 @@ import operator
 
 import pytest
 import torch
-from oracle import assert_same, cases
+from oracle import assert_same, cases, check
 
 import torchwick
 
@@ -98,3 +98,21 @@ def test_a_returned_iterator_goes_on(make):
         return log
 
     assert drive(torchwick.compile(function, fullgraph=True)) == drive(function)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(list, "extend"), (list, "__iadd__"), (set, "update"), (dict, "update")])
+def test_a_container_keeps_what_it_got_before_the_iterator_raised(kind, method):
+    def fill(x):
+        def pairs():
+            yield 1, len(container)
+            yield 2, len(container)
+            raise ValueError
+
+        container = kind()
+        try:
+            getattr(container, method)(pairs())
+        except ValueError:
+            x = x + 1
+        return x, container
+
+    check(fill, torch.ones(2))

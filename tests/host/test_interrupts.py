@@ -140,8 +140,8 @@ class PressingInNativeCode:
     """Presses Ctrl-C as a native call begins, and keeps how each call ended."""
 
     def __init__(self, monkeypatch):
-        self.statuses, self.is_armed, self._run = [], False, executable._run_with_workspace
-        monkeypatch.setattr(executable, "_run_with_workspace", self)
+        self.statuses, self.is_armed, self._run = [], False, executable.run_with_workspace
+        monkeypatch.setattr(executable, "run_with_workspace", self)
         monkeypatch.setattr(executable, "poll_interval", lambda: 1)
 
     def __call__(self, builtin, *arguments):

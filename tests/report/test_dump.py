@@ -23,7 +23,7 @@ def test_each_stage_is_a_file(tmp_path, monkeypatch):
     assert_compiled(compiled, native=True)
     (folder,) = (tmp_path / "new").iterdir()
     texts = {file.stem.partition("-")[2]: file.read_text() for file in sorted(folder.iterdir())}
-    assert list(texts) == ["captured", *PASSES, "schedule", "loops", "llvm", "assembly", "guards"]
+    assert list(texts) == ["captured", "rewrites", *PASSES, "schedule", "loops", "llvm", "assembly", "guards"]
     assert "_softmax(" in texts["captured"] and "exp(" in texts["dce"] and "_softmax(" not in texts["dce"]
     assert "matmul [" in texts["schedule"] and "function matmul(" in texts["loops"]
     assert "define void @matmul_" in texts["llvm"] and "matmul_" in texts["assembly"]

@@ -44,7 +44,7 @@ def test_the_function_runs_once(capsys):
 
 def test_breaks_and_fallbacks_have_their_lines():
     def noisy(x):
-        y = x.sin() * random.uniform(1, 1)
+        y = x.sin() * random.getrandbits(1)
         return y.sort().values
 
     report = torchwick.explain(noisy)(torch.ones(3))

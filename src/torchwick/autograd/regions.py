@@ -1,6 +1,7 @@
 """Gradients of control flow, for when autograd runs while a graph is captured.
 
-The backward of a branch is another branch, which rematerialises. That of a loop runs on PyTorch's autograd.
+The backward of a branch is another branch, which rematerialises. That of a scan is more scans. That of any other loop
+runs on PyTorch's autograd.
 """
 
 from __future__ import annotations
@@ -110,15 +111,19 @@ class RegionFunction(hooks.SelfRecording):
         args = tuple(number if tensor is None else tensor for tensor, number in zip(ctx.saved_tensors, ctx.numbers))
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
         grads = tuple(grads[place] for place in arrived)
-        saves = list[bool]()
         is_recorded = dispatcher.innermost() is not None
+        if is_recorded and not torch.is_grad_enabled() and getattr(ctx.region, "has_own_gradient", False):
+            own = ctx.region.gradients(args, wanted, dict(zip(arrived, grads)))
+            ctx.used = _as_flags([position in own for position in wanted]) if ctx.reports_use else None
+            return None, None, None, *(own.get(place) if place in wanted else None for place in range(len(args)))
+        saves = list[bool]()
         doubtful = set[int]()
 
         def pull(function: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
             def pulled(*given: Any) -> tuple[Any, ...]:
                 reports = is_recorded and ctx.reports_use
                 seeds = dict(zip(arrived, given[len(args) :]))
-                found, uses, has_saved = _pullback(function, wanted, given[: len(args)], seeds, reports)
+                found, uses, has_saved = pullback(function, wanted, given[: len(args)], seeds, reports)
                 if not is_recorded:
                     return found
                 saves.append(has_saved)
@@ -157,7 +162,7 @@ def _as_flags(uses: list[Any]) -> torch.Tensor:
     return torch.stack([torch.full((), use) if type(use) is bool else use for use in uses])
 
 
-def _pullback(
+def pullback(
     function: Callable[..., Any], wanted: list[int], args: Args, grads: dict[int, Any], reports: bool
 ) -> tuple[tuple[Any, ...], list[Any], bool]:
     """Runs the function again, and differentiates the results that `grads` has a place for.

@@ -10,12 +10,14 @@ import torch
 
 from torchwick.autograd.regions import Pull, call_region
 from torchwick.control_flow.agreement import Side, is_laid_out_as, require_agreement, restrided
+from torchwick.control_flow.scan_gradient import Gradients, scan_gradients
 from torchwick.dispatch import dispatcher, schema
 from torchwick.dispatch.dispatcher import Layer
 from torchwick.dispatch.handler import Args
 from torchwick.dispatch.operator import Operator
 from torchwick.dispatch.replay import Runner, replay_subgraph
 from torchwick.dispatch.subgraphs import Subgraph, behaviour_of, closed
+from torchwick.dispatch.tracking import tracked_results
 from torchwick.errors import Unsupported
 from torchwick.host import interrupts
 from torchwick.host.torch_private import pytree
@@ -111,6 +113,19 @@ class ControlFlowOp(schema.TypedOp):
     def runners(self) -> Sequence[Runner]:
         """One for each region. They are replays, unless a back end puts its own code here."""
         return list(map(replay_subgraph, self.regions.graphs.values()))
+
+    @property
+    def has_own_gradient(self) -> bool:
+        """For a scan whose every step does the same. In any other, which gradients are used depends on the run."""
+        if not isinstance(self.regions, Scan) or self.behaviour.is_random or self.behaviour.writes:
+            return False
+        return not any(node.subgraphs for node in self.regions.body.nodes)
+
+    def gradients(self, args: Args, wanted: list[int], grads: Gradients) -> Gradients:
+        assert isinstance(self.regions, Scan)
+        tracked = tracked_results(self, [place in wanted for place in range(len(args))])[: self.regions.carried]
+        in_any_step = {*wanted, *(place for place, state in enumerate(tracked) if state is not False)}
+        return scan_gradients(scan, self.regions, self.runners[0], args, sorted(in_any_step), grads)
 
     def _run(self, *args: Any) -> Any:
         return invoke(self.regions, self.runners, *args)

@@ -67,17 +67,17 @@ class Faking:
             return inference.types_elsewhere(call, self._types)
         if not any(True for _ in leaves(Symbolic, [*call[1:], *map(list, leaves(TensorType, call[1:]))])):
             return inference.types_without_rule(call, self.frugal)
-        types = inference.types_without_rule(_with_numbers(call, example_of), self.frugal)
+        types = inference.types_without_rule(with_numbers(call, example_of), self.frugal)
         about = schema.behaviour(call.op)
         if about.writes and not about.changes_metadata and isinstance(types, TensorType | None):
             return types
         if self.scope is None or about.is_view or about.changes_metadata or isinstance(types, list):
-            _with_numbers(call, specialised)
+            with_numbers(call, specialised)
             return types
         return map_leaves(TensorType, lambda type: _generalised(type, call, self.scope), types)
 
 
-def _with_numbers(call: Call, number: Any) -> Call:
+def with_numbers(call: Call, number: Any) -> Call:
     arguments = map_leaves(TensorType, lambda type: type.map_sizes(number), call[1:])
     return Call(call.op, *map_leaves(Symbolic, number, arguments))
 

@@ -15,6 +15,7 @@ import numpy
 
 from torchwick.dispatch import schema
 from torchwick.dispatch.dispatcher import Dispatcher, Route
+from torchwick.dispatch.early_writes import written
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.inference import covers, decomposition_of
@@ -26,6 +27,7 @@ from torchwick.ir.symint import for_torch
 from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.ops import primitives
 from torchwick.ops.movement import copied_as
+from torchwick.ops.scattering import AS_PUTS
 from torchwick.ops.table import PRIMITIVES, Kind, aten, none_negative
 
 
@@ -36,6 +38,7 @@ class _Cell:
     reinterpreted: bool = False  # some view of it is no plain window: another dtype, say
     is_shared: bool = False  # on some runs it is the same memory as another cell
     counts_writes: bool = False  # some write must show in autograd's version counter
+    is_written_early: bool = False  # see `early_writes`
 
 
 @dataclass
@@ -79,6 +82,9 @@ class Functionalizing:
                 self._aliases[id(view)] = _Alias(view, parent.cell, view, parent.cell.contents, hidden)
         return result
 
+    def write_early(self, tensor: FakeTensor) -> None:
+        self._alias(tensor).cell.is_written_early = True
+
     def result(self, tensor: FakeTensor) -> FakeTensor:
         """What to return for `tensor`. A view of the caller's memory must stay one, whatever was written to it."""
         cell = self._alias(tensor).cell
@@ -93,7 +99,7 @@ class Functionalizing:
                 continue
             if cell.reinterpreted:
                 raise Unsupported("memory is written while it is also seen as another dtype or layout")
-            if cell.original.memory.belongs_to_caller:
+            if cell.original.memory.belongs_to_caller and not cell.is_written_early:
                 yield cell.original, cell.contents
 
     def write_back(self) -> None:
@@ -149,6 +155,9 @@ class Functionalizing:
             raise Unsupported("a branch or the body of a loop writes to a tensor from outside it")
         twin = schema.functional_twin(op) or schema.without_out(op)
         self._require_no_hazard(twin, targets, list(leaves(FakeTensor, (args, kwargs))))
+        if op in AS_PUTS and self._alias(targets[0]).cell.is_written_early and covers(op, *present):
+            self._put_early(targets[0], op, *present)
+            return targets[0]
         if twin is not None and covers(op, *present):
             present[1].pop("out", None)
             source = present[0][1] if twin is aten.copy.default else self.below.handle(twin, *present)
@@ -171,19 +180,29 @@ class Functionalizing:
             if any(not (in_step and t == target.tensor_type) and _intersect(target.tensor_type, t) for t in types):
                 raise Unsupported("an op writes to memory that it also reads")
 
-    def _write(self, target: FakeTensor, source: FakeTensor, is_fresh: bool) -> None:
-        alias = self._alias(target)
-        cell = alias.cell
+    def _require_writable(self, target: FakeTensor) -> None:
+        cell = self._alias(target).cell
         type = target.tensor_type
-        whole = alias.cell.original.tensor_type
+        whole = cell.original.tensor_type
         if whole.may_overlap or type.may_overlap or whole.offset or whole.conj or whole.neg:
             raise Unsupported("a write goes to a tensor whose elements share memory")
         if cell.reinterpreted:
             raise Unsupported("memory is written while it is also seen as another dtype or layout")
         if cell.is_shared:
             raise Unsupported("a write goes to a tensor that a branch or a loop may have passed on")
+
+    def _write(self, target: FakeTensor, source: FakeTensor, is_fresh: bool) -> None:
+        self._require_writable(target)
+        alias = self._alias(target)
+        cell = alias.cell
+        type = target.tensor_type
+        whole = cell.original.tensor_type
         cell.counts_writes |= not alias.through_data
-        if whole.is_dense and known_equal(type.numel, whole.numel) and not type.offset:
+        if cell.is_written_early:
+            before = self.below.handle(aten.clone.default, (self._present(target),), {})
+            source = self.below.handle(aten.expand.default, (source, type.shape), {})
+            self._write_early(target, aten.copy_.default, (source,), None, before)
+        elif whole.is_dense and known_equal(type.numel, whole.numel) and not type.offset:
             if not is_fresh or not known_equal(source.tensor_type, type):
                 with Dispatcher(Route(self.below)):
                     source = copied_as(source, type)
@@ -193,6 +212,24 @@ class Functionalizing:
             cell.contents = self.below.handle(
                 primitives.overwrite, (cell.contents, source, type.strides, type.offset), {}
             )
+
+    def _put_early(self, target: FakeTensor, op: Any, args: Args, kwargs: Kwargs) -> None:
+        self._require_writable(target)
+        args, kwargs = map_leaves(Symbolic, for_torch, (args, kwargs))
+        with Dispatcher(Route(self.below), takes_every_op=True):
+            put = AS_PUTS[op](*args, **kwargs)
+            # The program may write to them later.
+            indices = [index if index is None else index.clone() for index in put.indices]
+            before = aten.index.Tensor(args[0], indices)  # which also checks them
+        self._write_early(target, aten.index_put_.default, (indices, *put[1:]), indices, before)
+
+    def _write_early(self, target: FakeTensor, op: Any, operands: Args, indices: Any, before: FakeTensor) -> None:
+        alias = self._alias(target)
+        type = target.tensor_type
+        window = type.shape, type.strides, type.offset
+        self.below.handle(op, (self.below.handle(primitives.window, (alias.cell.contents, *window), {}), *operands), {})
+        change = alias.cell.contents, window, indices, before, not alias.through_data
+        alias.cell.contents = self.below.handle(written, change, {})
 
 
 def _intersect(first: TensorType, second: TensorType) -> bool:

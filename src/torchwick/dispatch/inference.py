@@ -17,6 +17,7 @@ from torchwick.errors import NeedsData
 from torchwick.host import torch_private
 from torchwick.ir.graph import Node, Value, freeze, leaves, map_leaves
 from torchwick.ir.scalar import DTYPES
+from torchwick.ir.sizes import exact_quotient
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch, type_of
 from torchwick.ir.types import CPU, TensorType
@@ -74,10 +75,27 @@ def infer(call: Call, without_rule: Callable[[Call], Any]) -> Any:
         offset = args[0].offset if len(args) < 4 or args[3] is None else args[3]
         if none_negative(*args[1], *args[2], offset):
             return args[0].viewed(args[1], args[2], offset - args[0].offset)
+    if viewed := _between_real_and_complex(op, args):
+        return viewed
     if op in _PUTS and any(type.dtype is torch.bool for type in leaves(TensorType, args[1])) and args[2].ndim:
         # Whether the values fit depends on the mask, of which a stand-in knows nothing.
         return args[0] if behaviour(op).writes else strides.like(args[0], None, None)
     return without_rule(call)
+
+
+def _between_real_and_complex(op: Any, args: Args) -> TensorType | None:
+    """Such a view is no plain window, but its sizes can stay symbolic."""
+    if op not in (aten.view_as_real.default, aten.view_as_complex.default) or args[0].conj or args[0].neg:
+        return None
+    x: TensorType = args[0]
+    if op is aten.view_as_real.default and x.dtype in (torch.complex64, torch.complex128):
+        steps = *(2 * stride for stride in x.strides), 1
+        return x._replace(dtype=x.dtype.to_real(), shape=(*x.shape, 2), strides=steps, offset=2 * x.offset)
+    halves = [exact_quotient(number, 2) for number in (*x.strides[:-1], x.offset)]
+    is_pair = x.dtype in (torch.float32, torch.float64) and x.shape[-1:] == (2,) and x.strides[-1] == 1
+    if op is aten.view_as_complex.default and is_pair and not any(half is None for half in halves):
+        return x._replace(dtype=x.dtype.to_complex(), shape=x.shape[:-1], strides=tuple(halves[:-1]), offset=halves[-1])
+    return None
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
@@ -177,7 +195,7 @@ def types_without_rule(call: Call, frugal: bool) -> Any:
     if op is primitives.expect or op is primitives.set_random_state:
         return None
     masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, args[1:]))
-    if behaviour(op).reads_values and (op is not aten.index.Tensor or masks):
+    if behaviour(op).reads_values and not is_custom(op) and (op is not aten.index.Tensor or masks):
         raise NeedsData(op)
     return _memoised(_types_from_kernels, call, frugal)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,13 @@ _NEVER_DRAW = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
 class RandomState:
     """The present state of some generators, and of the default ones of the CPU and some devices."""
 
-    def __init__(self, generators: Iterable[torch.Generator], devices: Iterable[torch.device]) -> None:
+    def __init__(
+        self,
+        generators: Iterable[torch.Generator],
+        devices: Iterable[torch.device],
+        streams: Iterable[random.Random] = (),
+    ) -> None:
+        self._streams = [(stream, stream.getstate()) for stream in set(streams)]
         self._generators = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
         accelerators = [device for device in set(devices) if device.type not in ("cpu", "meta")]
         self._devices = [(device, torch.get_device_module(device).get_rng_state(device)) for device in accelerators]
@@ -28,9 +35,11 @@ class RandomState:
     def used_by(arguments: Any) -> RandomState:
         """For the arguments of ops, with types in place of tensors."""
         devices = [*leaves(torch.device, arguments), *(type.device for type in leaves(TensorType, arguments))]
-        return RandomState(leaves(torch.Generator, arguments), devices)
+        return RandomState(leaves(torch.Generator, arguments), devices, leaves(random.Random, arguments))
 
     def restore(self) -> None:
+        for stream, words in self._streams:
+            stream.setstate(words)
         for generator, state in self._generators:
             generator.set_state(state)
         for device, state in self._devices:

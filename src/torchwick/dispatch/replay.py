@@ -10,6 +10,7 @@ import torch
 
 from torchwick.dispatch.aliasing import possible_inputs, written_values
 from torchwick.dispatch.checks import Check
+from torchwick.dispatch.early_writes import undone_on_failure, written
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.replay_writer import ReplayWriter
 from torchwick.dispatch.schema import behaviour
@@ -50,14 +51,19 @@ def replay_subgraph(graph: Graph, is_rerun: bool = False) -> Runner:
 
 
 def replay_compiled(graph: Graph) -> Runner:
-    """For native calls and the ops between them, which write to their inputs only once nothing can fail."""
+    """For native calls and the ops between them, which write to an input once nothing can fail, or log that."""
     if len(graph.nodes) == 1 and getattr((only := graph.nodes[0]).op, "is_native", False):  # noqa: SIM102
         if _are_same(only.args, [*graph.inputs, *graph.outer_symbols]) and _are_same(only.result, graph.outputs):
             return only.op.run  # type: ignore[no-any-return]
     writer = ReplayWriter(graph, is_rerun=True)
     for node in graph.nodes:
+        if node.op is written:
+            writer.write(node, first="changes")
+            continue
         exact = not getattr(node.op, "is_native", False) and not is_covered(node)
         writer.write(node, exact=exact, is_trusted=getattr(node.op, "namespace", "aten") == "aten")
+    if any(node.op is written for node in graph.nodes):
+        return undone_on_failure(writer.finish("changes"))
     return writer.finish()
 
 

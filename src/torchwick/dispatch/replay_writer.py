@@ -76,14 +76,17 @@ class ReplayWriter:
         }
         return ", ".join(f"{symbol} is {places[repr(symbol)]}" for symbol in sorted(guard.symbols, key=repr))
 
-    def write(self, node: Node, *, exact: bool = False, sized: bool = False, is_trusted: bool = True) -> None:
+    def write(
+        self, node: Node, *, exact: bool = False, sized: bool = False, is_trusted: bool = True, first: str = ""
+    ) -> None:
         """`exact` checks the results' whole types, which came from stand-ins. `sized` checks their sizes.
 
-        An op that is not trusted may do anything to its operands, and return a tensor that has no memory.
+        An op that is not trusted may do anything to its operands, and return a tensor that has no memory. `first`
+        is an expression to put before the arguments.
         """
         function = node.op.run if getattr(node.op, "is_native", False) else callable_for_replay(node.op)
         arguments = [*map(self._expression, node.args), *(f"{k}={self._expression(v)}" for k, v in node.kwargs.items())]
-        call = f"{self._constant(function)}({', '.join(arguments)})"
+        call = f"{self._constant(function)}({', '.join(filter(None, [first, *arguments]))})"
         if node.op in (primitives.expect, primitives.assume) or isinstance(node.op, Check):
             self._lines += [f"try: {call}", f"except {self._constant(GuardFailed)} as error:"]
             self._lines.append(f" raise {self._constant(_located)}(error, {self._constant(node.location)}) from None")

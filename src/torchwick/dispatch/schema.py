@@ -86,7 +86,8 @@ def _fixed_behaviour(op: Any) -> Behaviour:
         returns=tuple(dict(written).get(frozenset(a.before_set)) if a and a.is_write else None for a in aliases),
         changes_metadata=torch.Tag.inplace_view in op.tags,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        reads_values=not value_tags.isdisjoint(op.tags),
+        reads_values=not value_tags.isdisjoint(op.tags)
+        or op is aten._pack_padded_sequence.default,  # which lacks its tag
         is_composite=torch_private.is_composite(op),
         is_batch_norm=op.name() in _BATCH_NORMS,
     )

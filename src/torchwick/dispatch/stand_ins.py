@@ -13,7 +13,7 @@ import torch
 from torchwick.dispatch.fake_tensor import require_typed
 from torchwick.dispatch.randomness import RandomState
 from torchwick.dispatch.schema import OnCopies, argument, behaviour, is_custom, with_written_results, written_arguments
-from torchwick.errors import Unsupported
+from torchwick.errors import NeedsData, Unsupported
 from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import CPU, TensorType
@@ -74,6 +74,8 @@ def types_of_custom_op(call: Call) -> Any:
     try:
         return _run_on_meta(call)
     except Exception as error:
+        if any(frame.f_code is torch.library.get_ctx.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise NeedsData(op) from error  # it asked for a size that depends on the data
         if isinstance(error, NotImplementedError) or _lacks_fake_kernel(error):
             raise _unknown_types(op) from error
         raise

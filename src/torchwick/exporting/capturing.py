@@ -14,7 +14,6 @@ from torchwick.dispatch import checks
 from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass
 from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import BranchMismatch, GuardFailed, Unsupported
-from torchwick.exporting import composites  # noqa: F401 (its handlers)
 from torchwick.exporting.any_strides import free_strides
 from torchwick.exporting.effects import require_no_effects
 from torchwick.exporting.equivalence import are_equivalent

@@ -127,6 +127,16 @@ def _stopping_short(start: Start, plan: CapturePlan, failure: GivenUp) -> Captur
 
 
 def _attempt(start: Start, plan: CapturePlan) -> Captured | GivenUp:
+    findings = plan.findings
+    findings.stacked.clear()
+    outcome = _interpret(start, plan)
+    if findings.stacked and not isinstance(outcome, Captured):  # what stands for such a list cannot outlive a piece
+        findings.unrolled |= findings.stacked
+        raise Retry
+    return outcome
+
+
+def _interpret(start: Start, plan: CapturePlan) -> Captured | GivenUp:
     vm = Interpreter(plan)
     try:
         with vm.modes.borrowed():

@@ -422,6 +422,12 @@ def saved_slots(node: Any) -> list[Any]:
     return [slot for field in fields for slot in (field if isinstance(field, tuple | list) else [field])]
 
 
+# Composites
+
+native_stft: Any = find("torch._VF.stft", SPEED)
+SEQUENCE_PACKERS = find("torch._pack_padded_sequence", SPEED), find("torch._pad_packed_sequence", SPEED)
+
+
 # Custom functions and ops
 
 native_apply: Any = [vars(cls)["apply"] for cls in torch.autograd.Function.__mro__ if "apply" in vars(cls)][-1]

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from torchwick.ir.graph import Graph, Regions, RegionType
+from torchwick.ir.graph import Graph, Node, Regions, RegionType, Value, map_leaves
 from torchwick.ir.types import TensorType
 
 Types = Sequence[TensorType]
@@ -55,6 +55,19 @@ class WhileLoop(ControlFlow):
     @property
     def carried(self) -> int:
         return len(self.body.outputs)
+
+    def body_then_test(self) -> Graph:
+        """One graph that gives the carried tensors, and then whether there is to be another pass."""
+        body, test = self.body, self.graphs["while"]
+        values = dict(zip(test.inputs, [*body.outputs, *body.inputs[self.carried :]]))
+        nodes = []
+        for node in test.nodes:
+            args, kwargs = map_leaves(Value, values.__getitem__, (node.args, node.kwargs))
+            result = map_leaves(Value, lambda value: Value(value.type), node.result)
+            nodes.append(Node(node.op, args, kwargs, result, node.grad_enabled, node.location, node.section))
+            values.update(zip(node.outputs, nodes[-1].outputs))
+        outputs = [*body.outputs, *map_leaves(Value, values.__getitem__, test.outputs)]
+        return replace(body, nodes=[*body.nodes, *nodes], outputs=outputs)
 
     def result_types(self, operands: Types) -> Types:
         return [value.type for value in self.body.inputs[: self.carried]]

@@ -152,6 +152,8 @@ def apply(op: str, *operands: Scalar | Number) -> Scalar:
 
 def or_library(function: str, is_covered: Scalar, formula: Scalar, *operands: Scalar) -> Scalar:
     """The formula where it covers the operands. Only elsewhere is the C library's function called."""
+    if not any(operand.vars for operand in operands):  # one call is quicker than compiling the formula
+        is_covered, formula = FALSE, const(0, formula.dtype)
     return Scalar("library", formula.dtype, (is_covered, formula, *operands), function)
 
 

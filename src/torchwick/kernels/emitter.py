@@ -296,7 +296,11 @@ class Emitter:
             self.address_of(place).store(stored)
             return
         binding = self._bindings[along]
-        if place.indices[0].stride(along) != 1:
+        stride = place.indices[0].stride(along)
+        has_span = type(stride) is int and stride > 1 and self.target.has_mask_registers
+        if has_span and (offsets := spans.lane_offsets(place.indices[0], along, lanes)):
+            spans.store_span(self.address_of(place), offsets, stored, spans.cell_mask(k, offsets, binding.mask, True))
+        elif stride != 1:
             base, spread = self._base_and_offsets(place, along)
             base.scatter(spread, stored, binding.mask)
         elif binding.in_range is None or self.target.has_mask_registers:

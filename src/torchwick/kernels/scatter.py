@@ -23,6 +23,6 @@ def emit_scatter(emitter: Emitter, kernel: Scatter) -> None:
     order = [*(var for var in independent if var is not along), *kernel.variables[: kernel.ordered]]
     with nests.loops(emitter, nests.Nest([*order, along] if along else order, along, lanes), ranges):
         value = emitter.value(kernel.value, lanes)
-        if kernel.adds:
-            value = arithmetic.apply(emitter.builder, "add", emitter.reload(place), value)
+        if kernel.combines:
+            value = arithmetic.apply(emitter.builder, kernel.combines, emitter.reload(place), value)
         emitter.store(place, value)

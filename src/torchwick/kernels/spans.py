@@ -10,11 +10,13 @@ from torchwick.ir.index import Index, Quotient, Var
 from torchwick.kernels.ir.builder import Builder
 from torchwick.kernels.ir.values import Integer, Type, Value
 
+_MOST_VECTORS = 4
+
 
 def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
-    """How far each lane is from the first, if that is the same for every vector and fits in two.
+    """How far each lane is from the first, if that is the same for every vector and fits in a few.
 
-    It covers a stride of two and its reverse, which are what pooling, upsampling and their gradients read with.
+    It covers pooling and upsampling by two, their gradients, and one column of points or boxes.
     """
     spread = Index.of(term for term in address.terms if along in term[0].vars)
     if spread.vars != {along} or not all(type(factor) is int for _, factor in spread.terms):
@@ -26,7 +28,7 @@ def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
             return None
     cells = [spread.substitute({along: Index((), lane)}).constant for lane in range(lanes)]
     offsets = [cell - cells[0] for cell in cells]
-    return offsets if offsets == sorted(offsets) and offsets[-1] < 2 * lanes else None
+    return offsets if offsets == sorted(offsets) and offsets[-1] < _MOST_VECTORS * lanes else None
 
 
 def _is_plain(quotient: object, along: Var) -> bool:
@@ -39,12 +41,14 @@ def _width(offsets: list[int]) -> int:
     return len(offsets) * (1 + offsets[-1] // len(offsets))
 
 
-def cell_mask(k: Builder, offsets: list[int], mask: Value | None) -> Value:
-    """The cells of the span that some lane in `mask` reads."""
+def cell_mask(k: Builder, offsets: list[int], mask: Value | None, is_exact: bool = False) -> Value:
+    """The cells of the span that some lane in `mask` reads. Unless it `is_exact`, those between may be among them."""
     lanes = len(offsets)
     cells = range(_width(offsets))
     if mask is None:
-        return k.constant([cell <= offsets[-1] for cell in cells], Type(torch.bool, len(cells)))
+        return k.constant(
+            [cell in offsets if is_exact else cell <= offsets[-1] for cell in cells], Type(torch.bool, len(cells))
+        )
     readers = [[lane for lane in range(lanes) if offsets[lane] == cell] for cell in cells]
     zeros = k.constant(0, Type(torch.int32, lanes))
     signs = k.select(mask, -1, zeros)  # booleans are slow to shuffle
@@ -56,6 +60,13 @@ def cell_mask(k: Builder, offsets: list[int], mask: Value | None) -> Value:
 
 def load_span(first: Value, offsets: list[int], cells: Value) -> Value:
     return first.load(_width(offsets), cells).shuffle(offsets)
+
+
+def store_span(first: Value, offsets: list[int], vector: Value, cells: Value) -> None:
+    """`cells` must leave out those between the lanes."""
+    first.store(
+        vector.shuffle([offsets.index(cell) if cell in offsets else 0 for cell in range(_width(offsets))]), cells
+    )
 
 
 def store_first(k: Builder, target: Value, vector: Value, count: Integer) -> None:

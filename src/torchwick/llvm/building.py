@@ -32,27 +32,35 @@ class Built(NamedTuple):
     takes_workspace: bool
     arena_bytes: int
     scratch_bytes: int
+    work: int
 
 
-def build(partition: Partition, roots: Roots, target: Target, stopwatch: Stopwatch | None = None) -> Built | None:
+def build(
+    partition: Partition, roots: Roots, target: Target, stopwatch: Stopwatch | None = None, is_loop: bool = False
+) -> Built | None:
     """None when there is nothing to compute."""
     settings = CodeSettings.current()
     is_cached = not stopwatch and not dump.is_wanted() and cache.limit() and sources_digest()
     text = _cache_key(partition, roots) if is_cached else None
     if text is None:
-        return _build_anew(partition, roots, target, settings, stopwatch)
+        return _build_anew(partition, roots, target, settings, stopwatch, is_loop)
     jit = jit_for(target)
-    key = f"{sources_digest()} {torch.__version__} {jit.identity} {settings} {text}"
+    key = f"{sources_digest()} {torch.__version__} {jit.identity} {settings} {is_loop} {text}"
     if (stored := cache.fetch(key)) and jit.load((found := Built(*json.loads(stored))).key):
         return found
-    built = _build_anew(partition, roots, target, settings, None)
+    built = _build_anew(partition, roots, target, settings, None, is_loop)
     if built and CodeSettings.current() == settings:  # or else another thread has changed one meanwhile
         cache.keep(key, json.dumps(built).encode())
     return built
 
 
 def _build_anew(
-    partition: Partition, roots: Roots, target: Target, settings: CodeSettings, stopwatch: Stopwatch | None
+    partition: Partition,
+    roots: Roots,
+    target: Target,
+    settings: CodeSettings,
+    stopwatch: Stopwatch | None,
+    is_loop: bool,
 ) -> Built | None:
     from torchwick.llvm.launcher import Launcher  # a warm start needs none of these
     from torchwick.llvm.listings import dump_stages, loops_of
@@ -68,7 +76,7 @@ def _build_anew(
         return None
     if stopwatch:
         stopwatch.describe(partition, plan, lambda launch: loops_of(launch, target))
-    entry = Launcher(plan, target, settings, is_timed=bool(stopwatch)).entry()
+    entry = Launcher(plan, target, settings, bool(stopwatch), is_loop).entry()
     if dump.is_wanted():
         dump_stages(partition, plan, entry.function, target)
     places = {v: n for n, v in enumerate(partition.inputs + partition.outputs)}

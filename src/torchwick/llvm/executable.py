@@ -19,12 +19,11 @@ from torchwick.llvm.jit import jit_for
 from torchwick.llvm.status import before_another_try, failure_of_call, poll_interval
 from torchwick.llvm.timing import Stopwatch
 from torchwick.ops.primitives import PrimitiveOp
-from torchwick.ops.table import aten
-from torchwick.schedule.partition import Appends, Partition
+from torchwick.schedule.partition import WRITES, Appends, Partition
 from torchwick.schedule.views import Roots
 
 # The wrapper sees only plain numbers, for which the builtins are much faster.
-_FUNCTIONS = FUNCTIONS | {"max": max, "min": min, "float": float}
+PLAIN_FUNCTIONS = FUNCTIONS | {"max": max, "min": min, "float": float}
 
 
 class NativeCall(PrimitiveOp):
@@ -47,7 +46,7 @@ class NativeCall(PrimitiveOp):
             weakref.finalize(self.run, workspace.release_large)
 
 
-def _run_with_workspace(builtin: Callable[..., int], arena_bytes: int, scratch_bytes: int, *arguments: Any) -> int:
+def run_with_workspace(builtin: Callable[..., int], arena_bytes: int, scratch_bytes: int, *arguments: Any) -> int:
     team = openmp.team_size()
     memory = workspace.borrow(arena_bytes + team * scratch_bytes)
     status = builtin(*arguments, memory.address, team, poll_interval())
@@ -61,9 +60,9 @@ class _Wrapper:
     def __init__(self, partition: Partition, roots: Roots) -> None:
         self._partition = partition
         self._roots = roots
-        self._writer = writer = FunctionWriter("native", _FUNCTIONS)
+        self._writer = writer = FunctionWriter("native", PLAIN_FUNCTIONS)
         self._names = {value: f"t{number}" for number, value in enumerate(partition.inputs + partition.outputs)}
-        self._targets = [node.args[0] for node in partition.nodes if node.op is aten.copy_.default]
+        self._targets = [node.args[0] for node in partition.nodes if node.op in WRITES]
         self.symbols: set[Symbolic] = set()
         self.own_symbols = {symbol for group in partition.appends for symbol in (group.capacity, group.copied)}
         for group in partition.appends:
@@ -101,7 +100,7 @@ class _Wrapper:
         arguments = [*map(self._number, entry.numbers), *addresses]
         if entry.takes_workspace:
             arguments = [function, self._number(entry.arena_bytes), self._number(entry.scratch_bytes), *arguments]
-            function = writer.constant(_run_with_workspace)
+            function = writer.constant(run_with_workspace)
         writer.lines.append(f"while status := {function}({', '.join(arguments)}):")
         writer.lines.append(f" {writer.constant(before_another_try)}(status, locals().values())")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,19 +15,17 @@ from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symbolic import Symbolic, apply
 from torchwick.ir.types import Size
 from torchwick.kernels.generating import WORTH_SHARING, generate
-from torchwick.kernels.ir.builder import Builder, either
+from torchwick.kernels.ir.builder import Builder, both, either, negated
 from torchwick.kernels.ir.statements import Function
 from torchwick.kernels.ir.values import BYTES, INT, INT32, Condition, Integer, Type, Value, pointer
 from torchwick.llvm.builtins import OBJECT, start_builtin
 from torchwick.llvm.renderer import Rendered, render
-from torchwick.llvm.status import NEVER, Status
+from torchwick.llvm.status import NEVER, WORK_PER_POLL, Control, Status
 from torchwick.schedule.kernels import Kernel
 from torchwick.schedule.memory import aligned
 from torchwick.schedule.pipeline import ARENA, FLAG, Schedule
 
-# In scalar operations.
-_WORTH_A_TEAM = 500_000  # what outweighs waking the team or giving up the GIL
-_WORK_PER_POLL = 500_000_000  # between two places where the call can stop for Ctrl-C
+_WORTH_A_TEAM = 500_000  # scalar operations that outweigh waking the team or giving up the GIL
 
 _LARGEST_STACK_ARENA = 16_384
 _WORDS = pointer(torch.int64)
@@ -47,6 +46,7 @@ class Entry(NamedTuple):
     takes_workspace: bool  # after the tensors come the workspace's address, the team's size and the poll interval
     arena_bytes: Size
     scratch_bytes: Size  # per thread, after the arena
+    work: Size
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,16 +80,19 @@ class _Table:
 
 
 class Launcher:
-    def __init__(self, schedule: Schedule, target: Target, settings: CodeSettings, is_timed: bool = False) -> None:
-        """A timed entry takes one more address after the tensors', where it stores readings of the clock."""
+    def __init__(
+        self, schedule: Schedule, target: Target, settings: CodeSettings, is_timed: bool = False, is_loop: bool = False
+    ) -> None:
+        """Either option adds one address after the tensors': for readings of the clock, or of a loop's `Control`."""
         self._schedule = schedule
         self._is_timed = is_timed
-        self._table = _Table(len(schedule.tensors) + is_timed)
+        self._is_loop = is_loop
+        self._table = _Table(len(schedule.tensors) + is_timed + is_loop)
         self._codes = codes = [
             kernel_code(step.kernel, len(step.arguments), target, settings) for step in schedule.launches
         ]
         self._work = sum(code.work for code in codes)
-        self._may_be_long = not known_at_most(self._work, _WORTH_A_TEAM - 1)
+        self._may_be_long = is_loop or not known_at_most(self._work, _WORTH_A_TEAM - 1)
         self._has_parallel_kernel = any(code.is_parallel for code in codes)
         self._has_team = settings.has_openmp and self._may_be_long and self._has_parallel_kernel
         # Each thread's memory starts with its counters of tasks, one for each launch.
@@ -106,7 +109,8 @@ class Launcher:
         if self._may_be_long or self._has_parallel_kernel:
             run = self._starter(run)
         builtin = self._builtin(run, None if takes_workspace else memory)
-        return Entry(render(builtin), list(self._table.slots), takes_workspace, arena_bytes, self._scratch_bytes)
+        numbers = list(self._table.slots)
+        return Entry(render(builtin), numbers, takes_workspace, arena_bytes, self._scratch_bytes, self._work)
 
     def _builtin(self, run: Function, stack_bytes: int | None) -> Function:
         """Fills the table from Python's arguments. Without `stack_bytes`, they include the workspace."""
@@ -141,7 +145,7 @@ class Launcher:
         """Clears the counters of tasks and runs the body: on a team and without the GIL, if the work is long."""
         table = self._table
         k, words = table.start_function("start")
-        is_long = k.size(self._work) >= _WORTH_A_TEAM
+        is_long = self._is_loop or k.size(self._work) >= _WORTH_A_TEAM
         threads = k.select(is_long, words[table.threads], 1) if self._has_team else 1
         first_counters = words[table.workspace].bits_as(BYTES) + self._schedule.arena_bytes
         with k.loop(0, threads, name="thread") as thread:
@@ -167,12 +171,52 @@ class Launcher:
         if self._has_team:  # it may be smaller than was asked for, so each thread asks
             thread = k.call_c("omp_get_thread_num", INT32).to(torch.int64)
             threads = k.call_c("omp_get_num_threads", INT32).to(torch.int64)
+        if self._is_loop:
+            self._run_passes(k, words, thread, threads)
+        else:
+            self._run_launches(k, words, thread, threads, lambda place: words[place].bits_as(BYTES))
+        return k.finish()
+
+    def _run_passes(self, k: Builder, words: Value, thread: Integer, threads: Integer) -> None:
+        control = words[len(self._schedule.tensors)].bits_as(_WORDS)
+        is_shared = functools.reduce(either, (self._is_shared(k, code) for code in self._codes))
+        with k.when(both(negated(is_shared), negated(k.equal(thread, 0)))):
+            k.leave()
+        flag = self._table.flag_in(words)
+        predicate = k.select(control[Control.PREDICATE].eq(0), flag, control[Control.PREDICATE].bits_as(BYTES))
+        counters = words[self._table.workspace].bits_as(BYTES) + self._schedule.arena_bytes
+        with k.loop(control[Control.FIRST], control[Control.STOP], name="pass") as number:
+
+            def address(place: int) -> Value:
+                walk = control + (Control.WALKS + 2 * place)
+                return words[place].bits_as(BYTES) + (number & walk[1]) * walk[0]
+
+            self._run_launches(k, words, thread, threads, address)
+            with k.when(is_shared):
+                self._barrier(k)
+            ends = flag.load().eq(0) | predicate.load().eq(0)
+            with k.when(self._has_parallel_kernel):
+                (counters + thread * k.size(self._scratch_bytes)).clear(8 * len(self._codes))
+            with k.when(is_shared):  # before the next pass takes a task, or writes the predicate again
+                self._barrier(k)
+            with k.when(ends):
+                control[Control.STOP] = number + 1
+                k.leave()
+
+    def _is_shared(self, k: Builder, code: KernelCode) -> Condition:
+        return self._has_team and code.is_parallel and k.size(code.work) >= WORTH_SHARING
+
+    def _run_launches(
+        self, k: Builder, words: Value, thread: Integer, threads: Integer, address: Callable[[int], Value]
+    ) -> None:
+        """`address` gives that of a tensor, by its place in the call."""
+        table = self._table
         is_first = k.equal(thread, 0)
 
         def base(which: int | str) -> Value:
             if which == FLAG:
                 return table.flag_in(words)
-            return words[table.workspace if which == ARENA else int(which)].bits_as(BYTES)
+            return words[table.workspace].bits_as(BYTES) if which == ARENA else address(int(which))
 
         def read_clock(position: int) -> None:
             if self._is_timed:
@@ -187,7 +231,7 @@ class Launcher:
         poll = self._poller() if polls else None
         was_shared: Condition = False
         for position, (code, launch) in enumerate(zip(self._codes, self._schedule.launches)):
-            is_shared = self._has_team and code.is_parallel and k.size(code.work) >= WORTH_SHARING
+            is_shared = self._is_shared(k, code)
             needs_barrier = position > 0 and either(is_shared, was_shared)
             if poll and position in polls:
                 with k.when(needs_barrier is False or needs_barrier), k.when(k.call(poll, words, thread, position)):
@@ -205,7 +249,6 @@ class Launcher:
                     code.function, thread, k.select(is_shared, threads, 1), counters, counter_stride, scratch, *buffers
                 )
         read_clock(len(self._codes))
-        return k.finish()
 
     def _barrier(self, k: Builder) -> None:
         if self._has_team:
@@ -216,12 +259,12 @@ class Launcher:
         positions = set()
         work = 0
         for position, (launch, code) in enumerate(zip(self._schedule.launches, self._codes)):
-            if work >= _WORK_PER_POLL and self._may_be_long and not self._is_timed:
+            if work >= WORK_PER_POLL and self._may_be_long and not (self._is_timed or self._is_loop):
                 positions.add(position)
                 work = 0
             if launch.writes_input:
                 break
-            work += code.work if type(code.work) is int else _WORK_PER_POLL
+            work += code.work if type(code.work) is int else WORK_PER_POLL
         return positions
 
     def _poller(self) -> Function:

@@ -32,7 +32,13 @@ class _Layer(NamedTuple):
 
     def to_coarse(self, fine: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
         _, stride, padding, dilation = self.window
-        padded = with_margins(fine, padding, padding)
+        before, after = list(padding), list(padding)
+        for dim, (first, last) in enumerate(self.window.idle_taps(type_of(fine).shape)):
+            if first or last:
+                weight = weight.narrow(2 + dim, first, weight.shape[2 + dim] - first - last)
+                before[dim] -= first * dilation[dim]
+                after[dim] -= last * dilation[dim]
+        padded = with_margins(fine, before, after)
         return correlated(padded, weight, bias, stride, dilation, self.groups, False, self.last)
 
     def to_fine(self, coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, plane: Shape) -> Any:

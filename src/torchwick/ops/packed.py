@@ -17,7 +17,7 @@ from torchwick.ir.scalar import Scalar, dot
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
 from torchwick.ops.correlation import pixel_at, pixels_by_channels
-from torchwick.ops.primitives import PrimitiveOp
+from torchwick.ops.primitives import PrimitiveOp, only_native
 from torchwick.ops.quantized import BITS, BLOCK, Format, is_channels_last, quantized_product
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, composite, primitive, require
 from torchwick.ops.windows import Setting, Window, with_margins
@@ -27,14 +27,10 @@ from torchwick.ops.windows import Setting, Window, with_margins
 RECORD_EXTRAS = 2
 
 
-def _only_native(*args: Any) -> Any:
-    raise AssertionError("this op exists only in native code")
-
-
 # For x[..., C], a record of 32-bit words for each group of channels.
-quantize_groups = PrimitiveOp(_only_native, "torchwick.quantize_groups")
+quantize_groups = PrimitiveOp(only_native, "torchwick.quantize_groups")
 # Takes such records, or activations that are rounded to bfloat16. Gives float32 sums.
-packed_product = PrimitiveOp(_only_native, "torchwick.packed_product")
+packed_product = PrimitiveOp(only_native, "torchwick.packed_product")
 
 
 class Group(NamedTuple):

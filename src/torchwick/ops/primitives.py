@@ -54,6 +54,10 @@ class PrimitiveOp:
 opaque_op = functools.partial(PrimitiveOp, opaque=True)
 
 
+def only_native(*args: Any) -> Any:
+    raise AssertionError("this op exists only in native code")
+
+
 @PrimitiveOp
 def data(x: torch.Tensor) -> torch.Tensor:
     """`x.data`: unlike `detach`, it hides writes from autograd's version counter."""

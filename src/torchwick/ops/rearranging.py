@@ -148,7 +148,7 @@ def channel_shuffle(x: torch.Tensor, groups: int) -> torch.Tensor:
     return contiguous_copy(x.unflatten(1, (groups, -1)).transpose(1, 2)).view(x.shape)
 
 
-def _resampled(x: TensorType, plane: Sequence[Size]) -> TensorType:
+def resampled_type(x: TensorType, plane: Sequence[Size]) -> TensorType:
     require(x.numel and x.dtype in FLOATS and all(size > 0 for size in plane))
     last = x.looks_channels_last and x.ndim == len(plane) + 2
     return strides.formatted(x.dtype, (*x.shape[: -len(plane)], *plane), last)
@@ -162,7 +162,7 @@ def _edge_padding(op: Any, rank: int, reflects: bool) -> None:
             require(len(pad) == 2 * rank and x.ndim - rank in (1, 2))
             sides = list(zip(x.shape[-rank:], pad[-2::-2], pad[::-2]))
             require(not reflects or all(0 <= before < size and 0 <= after < size for size, before, after in sides))
-            return _resampled(x, [sum(side) for side in sides])
+            return resampled_type(x, [sum(side) for side in sides])
 
         @staticmethod
         def element(at: At, x: Operand, pad: Sequence[Size]) -> Scalar:
@@ -189,7 +189,7 @@ def _nearest(op: Any, rank: int) -> None:
             require(len(plane) == rank and x.ndim == rank + 2 and x.dtype != torch.float64)
             # Where a scale and a size disagree, which of them eager follows depends on the kernel that it picks.
             require(all(not scale or size * scale == new for scale, size, new in zip(scales, x.shape[2:], plane)))
-            return _resampled(x, plane)
+            return resampled_type(x, plane)
 
         @staticmethod
         def element(at: At, x: Operand, plane: Sequence[Size], *scales: float | None) -> Scalar:

@@ -223,6 +223,18 @@ class RunningSum:
         return term.to(torch.float64 if term.dtype == torch.float32 else working_dtype(term.dtype))
 
 
+@composite(aten._is_all_true.default)
+def is_all_true(x: torch.Tensor) -> torch.Tensor:
+    require(x.dtype == torch.bool)
+    return x.all()
+
+
+@composite(aten._is_any_true.default)
+def is_any_true(x: torch.Tensor) -> torch.Tensor:
+    require(x.dtype == torch.bool)
+    return x.any()
+
+
 @composite(aten.isin.Tensor_Tensor)
 def is_among(elements: torch.Tensor, tests: torch.Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
     """For a few candidates, such as the tokens that end a text."""

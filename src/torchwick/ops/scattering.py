@@ -5,16 +5,18 @@ As in `indexing`, a precondition reports a bad index, and the write clamps it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torchwick.ir.index import Point, Var
-from torchwick.ir.scalar import FLOATS, Number, Scalar, const, where
+from torchwick.ir.scalar import FLOATS, INTEGERS, Number, Scalar, const, identity, where
 from torchwick.ir.types import Shape, Size, TensorType
 from torchwick.ops import strides
 from torchwick.ops.indexing import INDEX_DTYPES, AdvancedIndex, arrangement, clamped_position, in_range
+from torchwick.ops.primitives import PrimitiveOp, only_native
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import (
     At,
@@ -32,13 +34,13 @@ from torchwick.ops.table import (
 
 
 class Scattering(NamedTuple):
-    """At each value of the variables, `value` is stored at `point`, or added to what is there."""
+    """At each value of the variables, `value` is stored at `point`, or combined with what is there."""
 
     ordered: tuple[Var, ...]  # these may reach one place twice, so they run one at a time
     independent: tuple[Var, ...]
     point: Point
     value: Scalar
-    adds: bool
+    combines: str | None  # the op: add, mul, min or max
 
 
 def _span(at: At, shape: Shape) -> tuple[tuple[Var, ...], Point]:
@@ -76,15 +78,17 @@ class IndexPut:
                 position = index[picked].to(torch.int64)
                 point[dim] = clamped_position(where(position < 0, position + x.shape[dim], position), x.shape[dim])
         value = values[(*plain[: len(before)], *picked, *plain[len(before) :])]
-        return Scattering(ordered, independent, tuple(point[dim] for dim in sorted(point)), value, adds)
+        return Scattering(
+            ordered, independent, tuple(point[dim] for dim in sorted(point)), value, "add" if adds else None
+        )
 
 
-def _along_dimension(adds: bool, *ops: Any) -> None:
+def _along_dimension(combines: str | None, *ops: Any) -> None:
     @primitive(*ops, kind=Kind.SCATTER)
     class ScatterAlong:
         @staticmethod
         def rule(call: Call, x: TensorType, dim: int, indices: TensorType, source: Any) -> TensorType:
-            _require_plain(x, source, adds)
+            _require_plain(x, source, combines is not None)
             dim = wrap_dim(dim, x.ndim)
             require(indices.ndim == x.ndim and indices.numel and indices.dtype in INDEX_DTYPES)
             require(all(taken <= size for taken, size in zip(replaced(indices.shape, dim), replaced(x.shape, dim))))
@@ -105,31 +109,84 @@ def _along_dimension(adds: bool, *ops: Any) -> None:
             variables, point = _span(at, indices.shape)
             value = source[point] if isinstance(source, Operand) else const(source, x.dtype)
             target = replaced(point, dim, clamped_position(indices[point], x.shape[dim]))
-            return Scattering((variables[dim],), replaced(variables, dim), target, value, adds)
+            return Scattering((variables[dim],), replaced(variables, dim), target, value, combines)
 
 
-_along_dimension(False, aten.scatter.src, aten.scatter.value)
-_along_dimension(True, aten.scatter_add.default)
+_along_dimension(None, aten.scatter.src, aten.scatter.value)
+_along_dimension("add", aten.scatter_add.default)
+_SCATTER_BY = {kind: PrimitiveOp(only_native, f"torchwick.scatter_{kind}") for kind in ("mul", "min", "max")}
+for _kind, _op in _SCATTER_BY.items():
+    _along_dimension(_kind, _op)
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amin": "min", "amax": "max"}
 
 
-def _by_slices(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, adds: bool) -> Any:
+@composite(aten.scatter_reduce.two, internal=True)
+def scatter_reduce(
+    x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, how: str, *, include_self: bool = True
+) -> Any:
+    require(how in _REDUCTIONS and x.dtype in (*FLOATS[:2], *INTEGERS))
+    kind = _REDUCTIONS[how]
+    if not include_self:
+        neutral = identity(kind, x.dtype).detail
+        x = x.scatter(dim, indices, float(neutral) if x.is_floating_point() else int(neutral))
+    total = _SCATTER_BY.get(kind, torch.scatter_add)(x, dim, indices, source)
+    if how != "mean":
+        return total
+    counts = torch.full_like(total, int(include_self)).scatter_add(dim, indices, torch.ones_like(source))
+    return total.div(torch.where(counts == 0, 1, counts), rounding_mode=None if x.is_floating_point() else "floor")
+
+
+class Put(NamedTuple):
+    """The arguments of `index_put`, after the tensor."""
+
+    indices: Sequence[torch.Tensor | None]
+    values: torch.Tensor
+    adds: bool = False
+
+
+def _never_from_the_end(indices: torch.Tensor, size: Size) -> torch.Tensor:
+    return torch.where(indices < 0, size, indices)
+
+
+def _put_of_slices(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, adds: bool = False) -> Put:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and indices.ndim == 1 and source.shape == replaced(x.shape, dim, indices.shape[0]))
-    beyond = torch.where(indices < 0, x.shape[dim], indices)  # these ops do not count from the end
-    return aten.index_put.default(x.contiguous(), [*[None] * dim, beyond], source, adds)
+    return Put([*[None] * dim, _never_from_the_end(indices, x.shape[dim])], source, adds)
+
+
+def _put_of_sums(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, *, alpha: Number = 1) -> Put:
+    return _put_of_slices(x, dim, indices, source if alpha == 1 else source * alpha, adds=True)
+
+
+def _put_of_elements(x: torch.Tensor, dim: int, indices: torch.Tensor, source: Any, adds: bool = False) -> Put:
+    grid = [torch.arange(size).view(-1, *[1] * after) for after, size in enumerate(reversed(indices.shape))][::-1]
+    is_tensor = isinstance(source, torch.Tensor)
+    values = source[tuple(map(slice, indices.shape))] if is_tensor else x.new_full((), source)
+    return Put(replaced(grid, dim % x.ndim, _never_from_the_end(indices, x.shape[dim])), values, adds)
+
+
+# For the calls that the table covers.
+AS_PUTS: dict[Any, Callable[..., Put]] = {
+    aten.index_put_.default: lambda x, *put: Put(*put),
+    aten.index_copy_.default: _put_of_slices,
+    aten.index_add_.default: _put_of_sums,
+    aten.scatter_.src: _put_of_elements,
+    aten.scatter_.value: _put_of_elements,
+    aten.scatter_add_.default: functools.partial(_put_of_elements, adds=True),
+}
 
 
 @composite(aten.index_add.default)
 def index_add(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor, *, alpha: Number = 1) -> Any:
     require(indices.dtype in INDEX_DTYPES)
     require_accepted(aten.add.Tensor, source, source, alpha=alpha)
-    return _by_slices(x, dim, indices, source if alpha == 1 else source * alpha, adds=True)
+    return aten.index_put.default(x.contiguous(), *_put_of_sums(x, dim, indices, source, alpha=alpha))
 
 
 @composite(aten.index_copy.default)
 def index_copy(x: torch.Tensor, dim: int, indices: torch.Tensor, source: torch.Tensor) -> Any:
     require(indices.dtype == torch.int64)
-    return _by_slices(x, dim, indices, source, adds=False)
+    return aten.index_put.default(x.contiguous(), *_put_of_slices(x, dim, indices, source))
 
 
 @composite(aten.embedding_dense_backward.default)

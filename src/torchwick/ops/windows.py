@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -63,6 +63,18 @@ class Window(NamedTuple):
             # A window that rounding up added must still start inside the input.
             counts.append(count - int(ceil_mode and (count - 1) * stride >= length + padding))
         return tuple(counts)
+
+    def idle_taps(self, shape: Shape) -> Iterator[tuple[int, int]]:
+        """For each dimension, how many taps at either end of the window meet nothing but padding, wherever it is."""
+        for length, count, size, stride, padding, dilation in zip(
+            shape[-len(self.size) :], self.positions(shape), *self
+        ):
+            if type(length) is not int:
+                yield 0, 0
+                continue
+            first = max(0, padding - (count - 1) * stride) // dilation
+            last = min(max(0, size - 1 - (padding + length - 1) // dilation), padding // dilation)
+            yield (first, last) if first + last < size else (0, 0)
 
     def sweep(self, at: At, x: Operand) -> tuple[list[Var], list[Index], Scalar]:
         """Variables over the window at `at`, the input pixel that they pick, and whether it is inside `x`."""

@@ -11,6 +11,7 @@ import torch
 
 from torchwick.dispatch import schema
 from torchwick.dispatch.decomposing import Lowering
+from torchwick.dispatch.early_writes import sparsely_written
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.functionalizing import Functionalizing
@@ -28,9 +29,11 @@ from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import solve_equalities
+from torchwick.passes.complex_pairs import ComplexAsPairs
 from torchwick.passes.cse_dce import merge_duplicates, remove_unused
 from torchwick.passes.decoding import SingleQueries
 from torchwick.passes.masks import MasksAsBits
+from torchwick.passes.sorting import SortsOfKeys
 from torchwick.passes.summing import SumsInParts
 
 # Each op passes through these in turn, in one retrace of the graph.
@@ -38,24 +41,28 @@ REWRITES: dict[str, Callable[[Any], Any]] = {
     "masks as bits": MasksAsBits,
     "single queries": SingleQueries,
     "functionalize": Functionalizing,
+    "sorts of keys": SortsOfKeys,
+    "complex as pairs": ComplexAsPairs,
     "decompose": Lowering,
     "sums in parts": SumsInParts,
 }
 # And the whole graph through these.
 PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "rewrites": lambda graph: _retrace(graph),
     "cse": merge_duplicates,
     "dce": remove_unused,
 }
 
 
-def lower(graph: Graph) -> Graph:
-    """The result writes only at its end, to its inputs. It is right only where no gradients are needed."""
+def lower(graph: Graph, may_write_early: bool = False) -> Graph:
+    """The result is right only where no gradients are needed. It writes only to its inputs, and by default last."""
     sizes = leaves(Symbolic, [(value.type.shape, value.type.strides) for value in graph.inputs])
     if not all(size.symbols.issubset(graph.outer_symbols) for size in sizes):
         raise Unsupported("the layout of an input depends on a symbol that the graph is not given")
     with torch.inference_mode(False), torch.no_grad(), torch_private.autocast_disabled():
-        for name, run in PASSES.items():
+        retrace: Callable[[Graph], Graph] = functools.partial(
+            _retrace, written_early=sparsely_written(graph) if may_write_early else set()
+        )
+        for name, run in {"rewrites": retrace, **PASSES}.items():
             graph = run(graph)
             dump.write(f"{name}.txt", functools.partial(format_graph, graph))
     check_graph(graph)
@@ -94,7 +101,7 @@ class _Recalling:
 def _cannot_be_inferred(node: Node) -> bool:
     numbers = leaves(Symbolic, (node.args, node.kwargs, node.result))
     is_symbolic = any(True for _ in numbers) or any(value.type.is_symbolic for value in node.inputs + node.outputs)
-    return is_symbolic or schema.behaviour(node.op).reads_values
+    return is_symbolic or schema.behaviour(node.op).reads_values or schema.is_custom(node.op)
 
 
 def _in_any_grad_mode(node: Node) -> Node:
@@ -104,7 +111,7 @@ def _in_any_grad_mode(node: Node) -> Node:
     return node
 
 
-def _retrace(graph: Graph) -> Graph:
+def _retrace(graph: Graph, written_early: set[Value]) -> Graph:
     recalling = _Recalling(graph)
     tracing = Tracing(recalling, lambda: recalling.node.location if recalling.node else None)
     tracing.graph.outer_symbols = graph.outer_symbols
@@ -113,6 +120,8 @@ def _retrace(graph: Graph) -> Graph:
     functionalizing = layers["functionalize"]
     fakes = {value: tracing.add_input(recalling.solved(value.type), value.name) for value in graph.inputs}
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
+    for value in written_early:
+        functionalizing.write_early(fakes[value])
     for node in map(_in_any_grad_mode, graph.nodes):
         recalling.node = node
         tracing.section = node.section

@@ -17,6 +17,8 @@ from torchwick.autograd.rematerialisation import rematerialised
 from torchwick.control_flow.operators import ControlFlowOp
 from torchwick.dispatch import schema
 from torchwick.dispatch.aliasing import written_inputs
+from torchwick.dispatch.early_writes import written
+from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
 from torchwick.errors import TraceWarning, Unsupported
@@ -26,7 +28,7 @@ from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.host.target import NoNativeCode, Target, host
 from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.printer import format_graph
-from torchwick.ir.regions import ControlFlow
+from torchwick.ir.regions import ControlFlow, Scan, WhileLoop
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.ops import primitives
@@ -37,7 +39,7 @@ from torchwick.runtime.faults import NOT_FAULTS, Faults
 
 logger = logging.getLogger("torchwick")
 
-_NOT_WORK = (primitives.check, primitives.assume, aten._local_scalar_dense.default)
+_NOT_WORK = (primitives.check, primitives.assume, written, aten._local_scalar_dense.default)
 
 
 @dataclass
@@ -104,8 +106,8 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) ->
     target = host()
     if tape is None:
         with withholding_guards(inner_symbols(graph)):
-            lowered = lower(graph)
-            has_backward = any(node.section == BACKWARD for node in lowered.nodes)
+            has_backward = any(node.section == BACKWARD for node in graph.nodes)
+            lowered = lower(graph, may_write_early=not has_backward)  # a backward pass may read the old contents again
             return _compile_lowered(rematerialised(lowered) if has_backward else lowered, target, tally, may_append)
 
     def compile_part(part: Graph) -> Runner:
@@ -126,17 +128,43 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) ->
 def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: bool = False) -> Runner:
     with compatibility.using_llvmlite():  # it takes as long to import as the rest of the package
         from torchwick.llvm.compiler import compile_graph
+        from torchwick.llvm.executable import NativeCall
 
     compiled = compile_graph(graph, target, may_append)
-    tally.count(compiled.nodes)
     for node in compiled.nodes:
         if isinstance(node.regions, ControlFlow):
-            node.op = ControlFlowOp(node.regions)  # the captured graph keeps its own, for reruns
-            node.op.runners = [native_backend(part, None, tally) for part in node.subgraphs.values()]
+            node.op = _compile_regions(node.regions, target, tally)  # the captured graph keeps its own op, for reruns
         else:
             tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
+    tally.count(compiled.nodes)
     run = replay_compiled(with_early_checks(compiled, inner_symbols(graph)))
-    return run if all(getattr(node.op, "is_native", False) for node in compiled.nodes) else _without_autograd(run)
+    return run if all(isinstance(node.op, NativeCall) for node in compiled.nodes) else _without_autograd(run)
+
+
+def _compile_regions(regions: ControlFlow, target: Target, tally: Tally) -> primitives.PrimitiveOp:
+    """A loop is native if its pass can be. Otherwise Python takes the decisions, between compiled regions."""
+    op = ControlFlowOp(regions)
+    if not isinstance(regions, Scan | WhileLoop) or not (loop := _as_native_loop(regions, op, target)):
+        op.runners = [native_backend(part, None, tally) for part in regions.graphs.values()]
+        return op
+    if isinstance(regions, WhileLoop):
+        test = native_backend(regions.graphs["while"], None, tally)
+        run_passes = loop.run
+        loop.run = lambda *args: run_passes(*args) if test(*args)[0] else args[: regions.carried]
+    return loop
+
+
+def _as_native_loop(loop: Scan | WhileLoop, op: ControlFlowOp, target: Target) -> primitives.PrimitiveOp | None:
+    from torchwick.llvm.loops import native_loop
+
+    nodes = [node for graph in loop.graphs.values() for node in graph.nodes]
+    if op.behaviour.writes or not all(map(is_covered, nodes)):
+        return None
+    try:
+        lowered = lower(loop.body if isinstance(loop, Scan) else loop.body_then_test())
+    except Unsupported:
+        return None
+    return native_loop(loop, lowered, target, op.run)
 
 
 def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchwick.runtime.backends import Backend
+from torchwick.host.target import host_has
+from torchwick.runtime.backends import Backend, eager_backend
 from torchwick.runtime.foreign import ForeignBackend
 
 RECOMPILE_LIMIT = 64
@@ -35,6 +36,10 @@ class Settings:
     foreign: ForeignBackend | None = None  # takes the place of `backend`
     is_forced: bool = False  # its back end comes from the stance
     name: str | None = None  # in place of the callable's own
+
+    @property
+    def is_native(self) -> bool:
+        return self.backend is not eager_backend and not self.foreign and host_has(frozenset())
 
 
 def total_of(parts: Sequence[Stats]) -> Stats:

@@ -20,6 +20,7 @@ from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.ops import bits, primitives
 from torchwick.ops.attention import AttentionVJP
+from torchwick.ops.scattering import IndexPut
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 from torchwick.ops.winograd import winograd
 from torchwick.schedule.epilogues import CHANNELS_LAST, Epilogue, find_epilogues
@@ -95,6 +96,9 @@ class Fusion:
             # Every new value is complete before the first one is written, so two inputs can swap their contents.
             self._buffered.add(self._roots[node.args[1]])
             self._copy(KernelPlan(writes_input=True), node.args[1], node.args[0])
+        elif node.op is aten.index_put_.default:
+            self._buffered.update(self._roots[value] for value in node.inputs[1:])
+            self._scatter(KernelPlan(writes_input=True), node, node.args[0], IndexPut.element)
         elif PRIMITIVES[node.op].kind is Kind.ATTENTION:
             if any(map(self._is_needed, node.outputs)):
                 self._add_attention(node)
@@ -258,10 +262,13 @@ class Fusion:
         self._start_from(base, node.result, self._copy(KernelPlan(), source, node.result, region))
 
     def _add_scatter(self, node: Node) -> None:
-        plan = KernelPlan()
-        ordered, independent, point, value, adds = self._element(plan, node.result, ())
-        kernel = Scatter((*ordered, *independent), self._read(node.result, point), value, len(ordered), adds)
-        self._start_from(node.args[0], node.result, self._add(plan, kernel))
+        write = self._scatter(KernelPlan(), node, node.result, PRIMITIVES[node.op].element)
+        self._start_from(node.args[0], node.result, write)
+
+    def _scatter(self, plan: KernelPlan, node: Node, target: Value, element: Any) -> KernelPlan:
+        ordered, independent, point, value, combines = self._apply(element, plan, node.result, ())
+        variables = *ordered, *independent
+        return self._add(plan, Scatter(variables, self._read(target, point), value, len(ordered), combines))
 
     def _start_from(self, base: Value, result: Value, write: KernelPlan | None) -> None:
         copy = self._copy(KernelPlan(), base, result)

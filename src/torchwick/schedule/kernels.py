@@ -65,7 +65,7 @@ class Scatter(Kernel):
     """`place` comes from data. The first `ordered` variables may come to one place twice."""
 
     ordered: int
-    adds: bool
+    combines: str | None  # the op that joins a value with what is there
 
     @property
     def serial_loops(self) -> int:

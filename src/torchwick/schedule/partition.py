@@ -6,13 +6,16 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torchwick.dispatch.early_writes import written
 from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value, leaves
-from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import Size
 from torchwick.ops.table import PRIMITIVES, aten
 from torchwick.schedule.views import Roots, is_plain_view
 
+WRITES = aten.copy_.default, aten.index_put_.default  # a lowered graph has no others. Each is last in its partition.
+_MOST_HELD_BYTES = 16_000_000
 LEAST_COPIED = 2  # rows, as kernels take any symbolic size to be. In place, they are copied onto themselves.
 
 
@@ -39,6 +42,7 @@ def split_graph(graph: Graph, roots: Roots) -> list[Node | Partition]:
     steps: list[Node | Partition] = []
     partition = Partition()
     pending = set()
+    held = 0
     last = _reads_for_the_caller(graph, roots)
     for node in graph.nodes:
         if is_plain_view(node) or node in last:
@@ -47,11 +51,16 @@ def split_graph(graph: Graph, roots: Roots) -> list[Node | Partition]:
             partition.nodes.append(node)
             pending.update(node.outputs)
             continue
-        # A node that needs nothing from the open partition goes before it, and so does not cut it.
-        if partition.nodes and (node.op is aten.copy_.default or any(roots[value] in pending for value in node.inputs)):
+        # A node that needs nothing from the open partition goes before it, and so does not cut it. But that
+        # partition then keeps alive all that it reads of such nodes.
+        must_follow = node.op in (*WRITES, written) or any(roots[value] in pending for value in node.inputs)
+        if partition.nodes and (must_follow or held > _MOST_HELD_BYTES):
             steps.append(partition)
             partition = Partition()
             pending = set()
+            held = 0
+        if node.op is not written:
+            held += sum(example_of(value.type.numel) * value.type.dtype.itemsize for value in node.outputs)
         steps.append(node)
     if partition.nodes:
         steps.append(partition)
@@ -69,7 +78,7 @@ def _reads_for_the_caller(graph: Graph, roots: Roots) -> list[Node]:
 
 
 def _is_native(node: Node) -> bool:
-    return (node.op in PRIMITIVES or node.op is aten.copy_.default) and is_covered(node)
+    return (node.op in PRIMITIVES or node.op in WRITES) and is_covered(node)
 
 
 def _connect(steps: list[Node | Partition], graph: Graph, roots: Roots) -> None:

@@ -14,6 +14,7 @@ from torchwick.schedule.kernels import Kernel, Loops
 from torchwick.schedule.layout import Layouts
 from torchwick.schedule.memory import plan_arena
 from torchwick.schedule.merging import merged, with_narrow_copies_merged
+from torchwick.schedule.ordering import freeing_early
 from torchwick.schedule.partition import Partition
 from torchwick.schedule.steps import Step
 from torchwick.schedule.views import Roots
@@ -52,6 +53,7 @@ def schedule(partition: Partition, roots: Roots, target: Target) -> Schedule:
     outside = {*partition.inputs, *partition.outputs}
     layouts.strides |= {value: value.type.strides for value in tied_to_the_caller(inlined, writes_input, outside)}
     steps = merged(written_in_place(list(map(Step, map(layouts.address, inlined), writes_input)), outside), outside)
+    steps = freeing_early(steps, outside)
     bound = [assign_slots(step.kernel) for step in steps]
     uses = [[pointer.value for pointer in pointers] for _, pointers in bound]
     tensors = list(dict.fromkeys(value for values in uses for value in values if value in outside))

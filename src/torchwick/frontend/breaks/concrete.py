@@ -65,6 +65,9 @@ class Concrete(Machine):
     def branch(self, frame: Frame, test: Any, targets: dict[bool, int]) -> None:
         return None
 
+    def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:
+        return False
+
     def generator_for(self, value: Any) -> None:
         return None
 

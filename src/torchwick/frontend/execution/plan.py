@@ -17,6 +17,7 @@ class CapturePlan:
     defers_text: bool = True  # a dynamic number is not put into a string until the string is needed
     is_transformed: bool = False  # `torch.func` is active around the call, and will see the graph's ops
     is_exported: bool = False  # the graph will be captured again, so PyTorch must be able to differentiate its ops
+    is_native: bool = False  # the graph goes to our back end. Any other runs eager's own ops best.
     carries_subclasses: bool = False  # a tensor subclass may be passed around, and its uses are breaks
     traces_wrappers: bool = True  # but those that wrap plain tensors have their overrides interpreted
     speculated: frozenset[int] = frozenset()  # the branches on a tensor, in order of arrival, that are not merged

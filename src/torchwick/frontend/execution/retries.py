@@ -18,4 +18,6 @@ class Findings:
     needs_winners: bool = False  # the result of a `min` or `max` is used for more than arithmetic
     runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`
     constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`
+    unrolled: set[Any] = field(default_factory=set)  # the loops that could not be rolled
+    stacked: set[Any] = field(default_factory=set)  # those that this attempt has left a `Stacked` for
     cached_calls_made: int = 0  # how many of the calls to cached functions have been made for real

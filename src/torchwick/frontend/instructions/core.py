@@ -289,7 +289,9 @@ def contains(vm: Executor, frame: Frame, negated: int) -> None:
 
 @instruction
 def apply(vm: Executor, frame: Frame, builtin: Any) -> None:
-    frame.stack.append(vm.perform(operations.CALL_BUILTIN, builtin, frame.stack.pop()))
+    operand = frame.stack.pop()
+    if builtin is not iter or not vm.roll(frame, iter, [operand], frame.position - 1):
+        frame.stack.append(vm.perform(operations.CALL_BUILTIN, builtin, operand))
 
 
 @instruction
@@ -438,7 +440,8 @@ def call(vm: Executor, frame: Frame, shape: tuple[int, tuple[str, ...]]) -> None
     kwargs = dict(zip(names, frame.pop(len(names))))
     args = frame.pop(count - len(names))
     function, *first = (slot for slot in frame.pop(2) if slot is not NULL)
-    frame.stack.append(vm.tail_call(function, (*first, *args), kwargs))
+    if function is not range or first or kwargs or not vm.roll(frame, range, args, frame.position):
+        frame.stack.append(vm.tail_call(function, (*first, *args), kwargs))
 
 
 @instruction

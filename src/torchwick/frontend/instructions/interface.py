@@ -32,4 +32,7 @@ class Executor(ObjectSpace, Protocol):
     def branch(self, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool | None:
         """Takes both ways at once, and says whether the frame has returned. None if the tensor's truth is known."""
 
+    def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:
+        """Takes over a `for` over `range(*args)` or `iter(*args)`, if the instruction there starts one."""
+
     def new_generator(self, frame: Frame) -> Generator: ...

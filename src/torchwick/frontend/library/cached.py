@@ -13,12 +13,14 @@ import types
 import weakref
 from typing import Any
 
+import torch
+
 from torchwick.errors import Unsupported, is_library
 from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.library import ordering
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles
-from torchwick.frontend.objects import attributes, lru_caches
+from torchwick.frontend.objects import attributes, lru_caches, numbers
 from torchwick.frontend.values import MISSING, ExemptBreak, TailCall, name_of
 
 # Each costs a compile. An entry that keeps being evicted gets a break, whose code serves every later miss.
@@ -35,6 +37,8 @@ def call_cached(vm: CallContext, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
     is_routine = _is_routine(cache.body)
     if cache.limit == 0 or (vm.plan.is_trial and not is_routine):
         return TailCall(vm.heap.adopt_constant(cache.body), args, kwargs)
+    if _holds_dynamic_sizes((*args, *kwargs.values())) and _reads_only_code(cache.body):
+        return _uncached(vm, cache.body, args, kwargs)
     args, kwargs = vm.heap.real_arguments(wrapper, args, kwargs)
     call = functools.partial(wrapper, *args, **kwargs)
     key = cache.key(args, kwargs)
@@ -50,6 +54,30 @@ def call_cached(vm: CallContext, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
         vm.plan.findings.cached_calls_made = len(vm.cached_calls) + 1
     vm.cached_calls.append(None if is_routine or vm.is_in_subgraph else call)
     return vm.heap.adopt(result, source)
+
+
+def _holds_dynamic_sizes(arguments: tuple[Any, ...], is_nested: bool = False) -> bool:
+    tuples = (argument for argument in arguments if type(argument) in (tuple, torch.Size))
+    return (is_nested and any(map(numbers.is_dynamic, arguments))) or any(_holds_dynamic_sizes(t, True) for t in tuples)
+
+
+def _reads_only_code(body: Any) -> bool:
+    """Of what is outside it. With a variable, a fresh result could differ from the one in the cache."""
+    if type(body) is not types.FunctionType or body.__closure__:
+        return False
+    named = (body.__globals__[name] for name in body.__code__.co_names if name in body.__globals__)
+    return all(isinstance(value, types.FunctionType | types.ModuleType | type) for value in named)
+
+
+def _uncached(vm: CallContext, body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Libraries cache their arithmetic on shapes. Doing it again keeps the sizes symbolic."""
+    tracing = vm.dispatcher.route.tracing
+    assert tracing is not None
+    effects, nodes = len(vm.heap.effects), len(tracing.graph.nodes)
+    result = vm.call(vm.heap.adopt_constant(body), *args, **kwargs)
+    if len(vm.heap.effects) > effects or any(node.outputs for node in tracing.graph.nodes[nodes:]):
+        raise Unsupported(f"the cached `{name_of(body)}` is given sizes that vary, and has effects or makes tensors")
+    return result
 
 
 def _is_routine(body: Any) -> bool:

@@ -51,7 +51,7 @@ def instantiate(vm: CallContext, cls: type, /, *args: Any, **kwargs: Any) -> Any
 
 def allocate(vm: CallContext, base: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """`base.__new__(cls, ...)`, or MISSING if what that does is unknown."""
-    if base in EMPTY_AT_FIRST or base is collections.defaultdict:
+    if base in EMPTY_AT_FIRST or base in (collections.defaultdict, property):
         return natively(base.__new__, cls)
     if base is tuple or base is frozenset:
         collect = protocols.all_items if base is tuple else containers.as_keys
@@ -83,6 +83,19 @@ def do_nothing(vm: CallContext, /, *args: Any, **kwargs: Any) -> None:
 @handles_each(staticmethod, classmethod, property)
 def make_descriptor(kind: type, vm: CallContext, /, *args: Any, **kwargs: Any) -> Any:
     return MISSING if any(map(vm.heap.tracked, (*args, *kwargs.values()))) else natively(kind, *args, **kwargs)
+
+
+@handles(property.__init__)
+def fill_property(vm: CallContext, descriptor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a subclass. It keeps the functions themselves, so they are guarded."""
+    given = *args, *kwargs.values()
+    if vm.heap.tracked(descriptor) or not all(
+        part is None or type(part) in (types.FunctionType, str) for part in given
+    ):
+        return MISSING
+    return natively(
+        property.__init__, descriptor, *map(vm.heap.pin, args), **{k: vm.heap.pin(v) for k, v in kwargs.items()}
+    )
 
 
 @handles(types.SimpleNamespace.__init__)

@@ -60,6 +60,8 @@ _SPECIAL_METHODS |= {getattr(operator, name): name for name in ("abs", "neg", "p
 def through_special_method(function: Any, vm: CallContext, owner: Any, *args: Any) -> Any:
     if numbers.is_dynamic(owner) and function in (abs, operator.abs):
         return numbers.operate("abs", owner)
+    if numbers.is_dynamic(owner) and function is round and not args:
+        return numbers.operate("round", owner) if numbers.kind_of(owner) is float else owner
     if numbers.is_dynamic(owner) and function is operator.index and numbers.kind_of(owner) is int:
         return owner
     return protocols.invoke(vm, owner, f"__{_SPECIAL_METHODS[function]}__", *args)

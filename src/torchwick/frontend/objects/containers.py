@@ -103,6 +103,7 @@ _WRITERS = frozenset(
     difference_update discard extend extendleft insert intersection_update move_to_end pop popitem popleft remove
     reverse rotate setdefault update""".split()  # noqa: SIM905
 )
+_FILLERS = ("extend", "extendleft", "__iadd__", "update")
 _SEARCHES = {
     "__contains__": polyfills.contains,
     "index": polyfills.index,
@@ -127,6 +128,9 @@ def call_method(vm: ObjectSpace, method: Any, container: Any, /, *args: Any, **k
         return _call_defaultdict(vm, name, container, args, kwargs)
     if (result := _without_copying(vm, owner, name, container, args, kwargs)) is not MISSING:
         return result
+    if name in _FILLERS and len(args) == 1 and not kwargs and protocols.is_interpreted(vm, args[0]):
+        vm.call_polyfill(polyfills.fill_one_by_one, vm.heap.constant(method), container, *args)
+        return container if name == "__iadd__" else None
     methods = (
         _MAPPING_METHODS if owner in MAPPINGS else _SET_METHODS if owner in (set, frozenset) else _SEQUENCE_METHODS
     )

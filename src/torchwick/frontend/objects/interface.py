@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torchwick.dispatch.dispatcher import Dispatcher
@@ -45,6 +46,8 @@ class GradientFields(Protocol):
 
 class ObjectSpace(HeapView, Recorder, Protocol):
     """Any operation on an object may call the program's code, or be a tensor op."""
+
+    selectors: list[Callable[..., Any]]
 
     @property
     def gradients(self) -> GradientFields: ...

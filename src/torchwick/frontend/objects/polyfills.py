@@ -131,6 +131,12 @@ def missing_default(mapping: Any, key: Any) -> Any:
     return value
 
 
+def fill_one_by_one(method: Any, container: Any, iterator: Any) -> None:
+    """The iterator may look at the container, or raise part of the way."""
+    for item in iterator:
+        method(container, (item,))
+
+
 def update_by_items(mapping: Any, entries: Iterable[tuple[Any, Any]]) -> None:
     for key, value in entries:
         mapping[key] = value

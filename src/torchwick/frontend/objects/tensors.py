@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -87,6 +87,8 @@ def operands(vm: ObjectSpace, function: Any, args: Any, kwargs: Any, takes_wrapp
 
 def call_operator(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
+    if name == "tolist" and len(args) == 1 and type(args[0]) is FakeTensor and args[0].memory.is_literal:
+        return cast(torch.Tensor, args[0].payload).tolist()
     require_recordable(function)
     if kwargs.get("requires_grad") is True:
         made = call_operator(vm, function, *args, **(kwargs | {"requires_grad": False}))
@@ -100,7 +102,7 @@ def call_operator(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) 
         factor = kwargs.pop(_SCALED[name.removesuffix("_")])
         return recorded(vm, lambda: function(args[0], _scaled(args[1], factor), *args[2:], **kwargs))
     if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, HashableSize):
-        return recorded(vm, lambda: function(*_with_dynamic_selected(args[0], args[1]), *args[2:]))
+        return recorded(vm, lambda: function(*_with_dynamic_selected(vm, args[0], args[1]), *args[2:]))
     if torch_private.qualified_name(function).partition("::")[0] not in ("", "aten") and primitives.needs_autograd(
         args
     ):
@@ -140,7 +142,7 @@ def _scaled(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     return x * factor
 
 
-def _with_dynamic_selected(tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+def _with_dynamic_selected(vm: ObjectSpace, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
     """Indexing fixes a dynamic position, and `select` does not."""
     parts = list(key) if type(key) is tuple else [key]
     if not all(part is None or part is ... or type(part) in (slice, int, HashableSize) for part in parts):
@@ -150,7 +152,8 @@ def _with_dynamic_selected(tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor
             before, after = parts[:place], parts[place:]
             from_end = any(part is ... for part in before)
             counted = sum(part is not None for part in (after if from_end else before))
-            tensor = tensor.select(-counted if from_end else counted, parts.pop(place))
+            select = vm.selectors[-1] if vm.selectors else torch.Tensor.select
+            tensor = select(tensor, -counted if from_end else counted, parts.pop(place))
     return tensor, tuple(parts)
 
 

@@ -17,7 +17,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.handler import Args, Handler, Kwargs
 from torchwick.dispatch.randomness import RandomState
 from torchwick.dispatch.replay import replay_subgraph
-from torchwick.dispatch.schema import behaviour, is_custom
+from torchwick.dispatch.schema import TypedOp, behaviour, is_custom
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import NeedsData
 from torchwick.frontend.objects.heap import Heap
@@ -37,18 +37,22 @@ class DataDependentHints:
         self._heap = heap
         self._allowed = allowed
         self.count = 0
+        self._sizing_ops: set[Any] = set()  # the custom ops that have to run, as nothing else tells their sizes
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
             return self.below.handle(op, args, kwargs)
         except NeedsData:
-            has_effects = is_custom(op) or any(is_custom(node.op) for node in self._tracing.graph.all_nodes())
+            self._sizing_ops.add(op)
+            ops = (node.op for node in self._tracing.graph.all_nodes())
+            has_effects = any(is_custom(other) and other not in self._sizing_ops for other in ops)
             if not self._allowed or self.count == _MOST_HINTS or has_effects or behaviour(op).writes:
                 raise
         self.count += 1
         example = self.example(op, args, kwargs)
         scope = self._tracing.scope
-        if op is aten._local_scalar_dense.default and type(example) in (bool, int, float) and math.isfinite(example):
+        gives_number = op is aten._local_scalar_dense.default or isinstance(op, TypedOp)
+        if gives_number and type(example) in (bool, int, float) and math.isfinite(example):
             return scope.symbol(example)
         if not any(True for _ in leaves(torch.Tensor, example)):
             raise NeedsData(op)
@@ -63,7 +67,7 @@ class DataDependentHints:
         arguments = [
             map_leaves(Value, lambda value: value.type, (node.args, node.kwargs)) for node in graph.all_nodes()
         ]
-        state = RandomState.used_by(arguments)
+        state = RandomState.used_by([arguments, args])
         try:
             with (
                 torch_private.modes_set_aside(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -18,7 +19,7 @@ from torchwick.errors import BranchMismatch, Location, Unsupported, is_library
 from torchwick.frontend.breaks.resuming import generator_behind
 from torchwick.frontend.bytecode.decoder import decode
 from torchwick.frontend.bytecode.flow import flow_of
-from torchwick.frontend.control_flow import branching
+from torchwick.frontend.control_flow import branching, rolling
 from torchwick.frontend.control_flow.merging import Merges
 from torchwick.frontend.execution import callers
 from torchwick.frontend.execution.frames import Frame
@@ -37,7 +38,7 @@ from torchwick.frontend.values import Fault, NextItem, Raised, Uncapturable
 from torchwick.frontend.vm import calls
 from torchwick.frontend.vm.custom_writes import BreakingAtCustomWrites
 from torchwick.frontend.vm.hints import DataDependentHints
-from torchwick.host import interrupts
+from torchwick.host import interrupts, torch_private
 
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
 _MOST_TRIAL_STEPS = 2_000
@@ -77,6 +78,7 @@ class Interpreter(Machine):
         self.taken_over: dict[Generator, Generator] = {}  # its copies of those that earlier pieces left behind
         self.context: dict[Any, Any] = {}  # for each context variable that the program has set, its latest token
         self.operator_calls: list[tuple[Any, Layer, list[int]]] = []  # those in progress, with their functions
+        self.selectors: list[Callable[..., torch.Tensor]] = []  # in place of `select`, within loops that are rolled
         self.tensor_error: Unsupported | None = None
         self.exits: list[int] | None = None  # once something has gone wrong: where a capture could stop short of it
         self.desugar_from: int | None = None  # and from when desugaring would let it stop nearer to the cause
@@ -118,6 +120,12 @@ class Interpreter(Machine):
 
     def branch(self, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool | None:
         return branching.branch(self, frame, test, targets) if branching.is_undecided(test) else None
+
+    def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:
+        items = rolling.items_of(self, function, args) if self.plan.is_native else None
+        return (
+            items is not None and not torch_private.transforms_active() and rolling.roll(self, frame, items, position)
+        )
 
     def new_generator(self, frame: Frame) -> Generator:
         self.generators.append(Generator(self, frame))

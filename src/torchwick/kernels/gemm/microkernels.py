@@ -95,7 +95,7 @@ _OUTER_32_WITH_TEMPORARIES = (8, 1), (8, 2), (4, 4)
 _OUTER_32_WITH_FLOAT_SUMS = (8, 1), (6, 2)
 _OUTER_32_IN_SQUARES = (8, 1), (8, 2)
 _DOT_16_REGISTERS = (1, 4), (2, 4), (3, 3), (4, 3)
-_DOT_32_REGISTERS = (1, 4), (2, 4), (3, 4), (4, 4)
+_DOT_32_REGISTERS = (1, 4), (2, 4), (3, 4), (4, 4), (5, 4), (6, 4), (7, 3), (8, 3)
 
 # The first row that fits is taken.
 MICROKERNELS = [

@@ -36,6 +36,10 @@ LEAST_PACKED_WIDTH = 8  # of the strips that A is packed into
 
 _WIDE_PANEL = 64  # columns that do enough with each element of A to hide the time that it takes to arrive
 
+# For GEMV, whose tiles are listed by their rows.
+_GEMV_LEAST_ROWS = 4
+_GEMV_A_BYTES = 32_768  # a taller tile pays while its rows of A stay in the first-level cache
+
 # For the direct method.
 _TASK_SIZE = 200_000  # multiply-adds, enough to hide the cost of taking a task
 _PACKING_COST = 48  # as that of multiplying the panel by so many rows
@@ -130,9 +134,10 @@ def _plan_gemv(emitter: Emitter, kernel: Matmul, method: Gemv) -> Plan:
     has_words = words_in_place(method.b, *kernel.product.bound) is not None
     a_forms = exact_forms(kernel.factors()[0]) if has_words else ()
     micro = microkernel_for(emitter.target, Form.DOT, kernel.product.dtype, a_forms, [method.b.dtype])
+    most_rows = min(len(micro.tiles), max(_GEMV_LEAST_ROWS, _GEMV_A_BYTES // (K * micro.a.itemsize)))
     return Plan(
         method,
-        largest_tile(micro),
+        Tile(micro, *micro.tiles[math.ceil(m.extent / math.ceil(m.extent / most_rows)) - 1]),
         tuple(batch),
         (m,),
         (n,),

@@ -8,7 +8,7 @@ FREED_SLICE := $(patsubst %,tests/%.py,runtime/test_api runtime/test_cache runti
 	native_kernels/test_kernels schedule/test_writes host/test_threads)
 
 .PHONY: demo test test-sweeps test-freed test-decoder test-pythons test-latest test-releases test-aarch64
-.PHONY: test-torchao test-missing-names test-saved memory lint bench peers conformance
+.PHONY: test-torchao test-missing-names test-saved memory lint bench peers conformance cliffs
 .PHONY: fuzz fuzz-numerics fuzz-gradients fuzz-layouts fuzz-loader
 
 demo: $(VENV)/.installed-demo
@@ -78,6 +78,10 @@ peers: $(VENV)/.installed-peers
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/python tests/conformance $(ARGS)
+
+# Otherwise glibc returns each large result to the system, and page faults drown both sides' work.
+cliffs: $(VENV)/.installed-dev
+	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000 $(BIN)/python tests/conformance/cliffs.py $(ARGS)
 
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python tests/fuzz $(ARGS)

@@ -145,3 +145,8 @@ def test_a_custom_function_keeps_its_own_rules(use):
     x = torch.randn(4, 3)
     assert_same(torchwick.compile(lambda x: use(halved, x))(x), use(halved, x))
     assert_same(use(lambda function: torchwick.compile(halved(function), fullgraph=True), x), use(halved, x))
+
+
+def test_vmap_over_scalars_beside_python_numbers():
+    function, x = torch.vmap(lambda x: (x / 2).tanh() * 2.5), torch.randn(5)
+    torch.testing.assert_close(torchwick.compile(function, fullgraph=True)(x), function(x))

@@ -154,7 +154,6 @@ def test_losses(function, reduction):
 
 
 DYNAMIC = {name: (function, [IMAGE]) for name, function in (ACTIVATIONS | RESAMPLINGS).items()}
-del DYNAMIC["doubled"], DYNAMIC["stretched and shrunk"]  # PyTorch's own `interpolate` asks for plain sizes
 DYNAMIC |= {name: (function, [IMAGE, IMAGE]) for name, function in LOSSES.items()}
 DYNAMIC |= {name: case for name, case in NORMS.items() if case[1][0] == IMAGE}
 

@@ -50,7 +50,7 @@ def test_breaks_and_fallbacks_have_their_lines():
     report = torchwick.explain(noisy)(torch.ones(3))
     assert [graph.ops() for graph in report.graphs] == [["aten.sin.default"], ["aten.mul.Tensor", "aten.sort.default"]]
     (found,), (fallback,) = report.breaks, report.fallbacks
-    assert "random" in found.cause and found.remedy and source(found).startswith("y = ")
+    assert "Random.getrandbits" in found.cause and found.remedy and source(found).startswith("y = ")
     assert fallback.op == "aten.sort.default" and source(fallback).startswith("return")
     assert found.cause in str(report) and "return y.sort().values" in str(report)
 

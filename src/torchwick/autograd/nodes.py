@@ -187,6 +187,8 @@ class _Pending:
         return is_whole and all(grad is not None for grad in grads)
 
     def _wanted(self, ctx: Any) -> int:
+        if len(self._segment.exits) == 1:  # or this node would not run. Asking costs a C++ exception for a leaf.
+            return self._segment.all_exits
         edges = zip(self._segment.exits, ctx.next_functions)
         return sum(1 << exit for exit, (node, _) in edges if node is not None and torch_private.will_run(node))
 

@@ -99,6 +99,8 @@ class Dispatcher(Interceptor):
                 args = args[0], args[0].max().item() + 1
         if op.namespace == "profiler" and self.public:
             return op(*args, **kwargs)
+        if op is aten._to_copy.default and not isinstance(args[0], torch.Tensor):  # as `vmap` does to a Python number
+            op, kwargs = aten.scalar_tensor.default, {"dtype": kwargs.get("dtype"), "device": CPU}
         if op is aten.lift_fresh.default:  # a literal, which each run must get its own copy of
             op = aten.lift_fresh_copy.default
         if self.route.is_fake and _gives_absent_gradient(op, args):

@@ -587,6 +587,8 @@ def _markers(module: str, *qualified_names: str) -> list[tuple[str, str]]:
 (DISABLE_MARKER,) = _markers("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn")
 (DYNAMO_WRAPPER,) = _markers("torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper")
 MODULE_TAGGERS = _markers("torch._dynamo.mutation_guard", "GenerationTracker.tag", "_GenerationTracker.tag")
+(STATIC_MARKER,) = _markers("torch._dynamo.decorators", "mark_static")
+(FLEX_ATTENTION,) = _markers("torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__")
 (ASSOCIATIVE_SCAN,) = _markers("torch._higher_order_ops.associative_scan", "associative_scan")
 (INTERNAL_DISABLE_MARKER,) = _markers("torch._compile", "_disable_dynamo.<locals>.inner")
 

@@ -6,7 +6,7 @@ from torchwick.ir.index import volume
 from torchwick.ir.scalar import const
 from torchwick.ir.sizes import typical
 from torchwick.kernels import arithmetic, costs, nests
-from torchwick.kernels.emitter import Emitter
+from torchwick.kernels.emitter import Emitter, lanes_for
 from torchwick.kernels.nests import Nest
 from torchwick.kernels.row_cache import with_row_kept
 from torchwick.schedule.kernels import Loops, ScanKernel
@@ -52,8 +52,11 @@ def _widened(nest: Nest, kernel: Loops) -> Nest:
 def emit_scan(emitter: Emitter, kernel: ScanKernel) -> None:
     k = emitter.builder
     *outer, along = kernel.variables
-    with nests.loops(emitter, Nest(outer), nests.shared_ranges(emitter, outer, {})):
-        total = [emitter.value(const(0, kernel.value.dtype), 0)]
+    across = next((var for var in outer if var.extent > 1 and kernel.place.indices[0].stride(var) == 1), None)
+    lanes = lanes_for(across, emitter.target.lanes()) if across else 0
+    nest = Nest(sorted(outer, key=lambda var: var is across), across, lanes)
+    with nests.loops(emitter, nest, nests.shared_ranges(emitter, nest.order, {across: lanes})):
+        total = [emitter.value(const(0, kernel.value.dtype), lanes)]
         with emitter.loop(along, (0, along.extent), carry=total):
-            total[0] = arithmetic.apply(k, "add", total[0], emitter.value(kernel.value, 0))
+            total[0] = arithmetic.apply(k, "add", total[0], emitter.value(kernel.value, lanes))
             emitter.store(kernel.place, arithmetic.cast(k, total[0], kernel.place.dtype))

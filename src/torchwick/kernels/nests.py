@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar, working_dtype
 from torchwick.ir.sizes import typical
@@ -37,7 +39,7 @@ def plan_nest(variables: Sequence[Var], place: Scalar, value: Scalar, lanes: int
     rows = rows if len(rows) < len(variables) else frozenset()
     contiguous = next((var for var in variables if place.indices[0].stride(var) == 1), None)
     transposable = (
-        contiguous and contiguous not in rows and typical(contiguous.extent) >= 4 and value.dtype.is_floating_point
+        contiguous and contiguous not in rows and typical(contiguous.extent) >= 4 and value.dtype != torch.bool
     )
     passes = typical(volume(variables))
 

@@ -14,9 +14,9 @@ _MOST_VECTORS = 4
 
 
 def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
-    """How far each lane is from the first, if that is the same for every vector and fits in a few.
+    """How far each lane is from the lowest, if that is the same for every vector and fits in a few.
 
-    It covers pooling and upsampling by two, their gradients, and one column of points or boxes.
+    It covers pooling and upsampling by two, their gradients, a flip, and one column of points or boxes.
     """
     spread = Index.of(term for term in address.terms if along in term[0].vars)
     if spread.vars != {along} or not all(type(factor) is int for _, factor in spread.terms):
@@ -27,8 +27,8 @@ def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
         if atom is not along and not (is_periodic and _is_plain(atom, along)):
             return None
     cells = [spread.substitute({along: Index((), lane)}).constant for lane in range(lanes)]
-    offsets = [cell - cells[0] for cell in cells]
-    return offsets if offsets == sorted(offsets) and offsets[-1] < _MOST_VECTORS * lanes else None
+    offsets = [cell - min(cells) for cell in cells]
+    return offsets if max(offsets) < _MOST_VECTORS * lanes else None
 
 
 def _is_plain(quotient: object, along: Var) -> bool:
@@ -38,7 +38,7 @@ def _is_plain(quotient: object, along: Var) -> bool:
 
 
 def _width(offsets: list[int]) -> int:
-    return len(offsets) * (1 + offsets[-1] // len(offsets))
+    return len(offsets) * (1 + max(offsets) // len(offsets))
 
 
 def cell_mask(k: Builder, offsets: list[int], mask: Value | None, is_exact: bool = False) -> Value:
@@ -47,7 +47,7 @@ def cell_mask(k: Builder, offsets: list[int], mask: Value | None, is_exact: bool
     cells = range(_width(offsets))
     if mask is None:
         return k.constant(
-            [cell in offsets if is_exact else cell <= offsets[-1] for cell in cells], Type(torch.bool, len(cells))
+            [cell in offsets if is_exact else cell <= max(offsets) for cell in cells], Type(torch.bool, len(cells))
         )
     readers = [[lane for lane in range(lanes) if offsets[lane] == cell] for cell in cells]
     zeros = k.constant(0, Type(torch.int32, lanes))
@@ -59,7 +59,7 @@ def cell_mask(k: Builder, offsets: list[int], mask: Value | None, is_exact: bool
 
 
 def load_span(first: Value, offsets: list[int], cells: Value) -> Value:
-    return first.load(_width(offsets), cells).shuffle(offsets)
+    return (first + -offsets[0]).load(_width(offsets), cells).shuffle(offsets)
 
 
 def store_span(first: Value, offsets: list[int], vector: Value, cells: Value) -> None:

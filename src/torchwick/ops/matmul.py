@@ -9,10 +9,12 @@ import torch
 
 from torchwick.host.target import AVX512_VNNI, host_has
 from torchwick.ir.scalar import FLOATS, Number, Scalar, dot, working_dtype
+from torchwick.ir.sizes import typical
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, aten, composite, primitive, require, require_accepted
 
+_WIDEST_INTEGER_PRODUCT = 64  # ours has no register tiles
 _EXACT_K = 2**24 // 128**2
 
 
@@ -29,6 +31,8 @@ class Product:
     def rule(call: Call, left: TensorType, right: TensorType) -> TensorType:
         require(left.ndim == right.ndim >= 2 and left.dtype == right.dtype)
         require(left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2])
+        is_wide = min(typical(left.shape[-2]), typical(right.shape[-1])) > _WIDEST_INTEGER_PRODUCT
+        require(left.dtype in FLOATS or not is_wide)
         return TensorType.dense(call.probe(), (*left.shape[:-1], right.shape[-1]))
 
     @staticmethod

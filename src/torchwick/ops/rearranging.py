@@ -154,27 +154,7 @@ def resampled_type(x: TensorType, plane: Sequence[Size]) -> TensorType:
     return strides.formatted(x.dtype, (*x.shape[: -len(plane)], *plane), last)
 
 
-def _edge_padding(op: Any, rank: int, reflects: bool) -> None:
-    @primitive(op, kind=Kind.GATHER)
-    class EdgePadding:
-        @staticmethod
-        def rule(call: Call, x: TensorType, pad: Sequence[Size]) -> TensorType:
-            require(len(pad) == 2 * rank and x.ndim - rank in (1, 2))
-            sides = list(zip(x.shape[-rank:], pad[-2::-2], pad[::-2]))
-            require(not reflects or all(0 <= before < size and 0 <= after < size for size, before, after in sides))
-            return resampled_type(x, [sum(side) for side in sides])
-
-        @staticmethod
-        def element(at: At, x: Operand, pad: Sequence[Size]) -> Scalar:
-            point = list(at.point)
-            for dim, before in zip(range(-1, -rank - 1, -1), pad[::2]):
-                position = value_of(point[dim] - before)
-                last = x.shape[dim] - 1
-                point[dim] = clamped_position(last - abs(last - abs(position)) if reflects else position, last + 1)
-            return x[point]
-
-
-def nearest_source(index: Index, size: Size, new: Size) -> Index:
+def _nearest_source(index: Index, size: Size, new: Size) -> Index:
     """The position that a resampled one copies."""
     if new in (size, 2 * size):
         return index // (new // size)
@@ -193,10 +173,8 @@ def _nearest(op: Any, rank: int) -> None:
 
         @staticmethod
         def element(at: At, x: Operand, plane: Sequence[Size], *scales: float | None) -> Scalar:
-            return x[*at.point[:2], *map(nearest_source, at.point[2:], x.shape[2:], plane)]
+            return x[*at.point[:2], *map(_nearest_source, at.point[2:], x.shape[2:], plane)]
 
 
 for _rank in (1, 2, 3):
-    _edge_padding(getattr(aten, f"reflection_pad{_rank}d").default, _rank, reflects=True)
-    _edge_padding(getattr(aten, f"replication_pad{_rank}d").default, _rank, reflects=False)
     _nearest(getattr(aten, f"upsample_nearest{_rank}d").default, _rank)

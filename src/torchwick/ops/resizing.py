@@ -1,4 +1,4 @@
-"""Linear and cubic resizing, with and without antialiasing, one dimension at a time.
+"""Linear and cubic resizing, with and without antialiasing, and the gradient of any resizing, a dimension at a time.
 
 Each new position is a weighted sum of a few old ones, its taps. Their tables are small tensors in the graph.
 """
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchwick.ir.index import ZERO, Index
-from torchwick.ir.scalar import FLOATS, Scalar, reduce, working_dtype
+from torchwick.ir.scalar import FLOATS, Scalar, reduce, where, working_dtype
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symint import from_torch, type_of
 from torchwick.ir.types import Size, TensorType
@@ -26,7 +26,7 @@ from torchwick.ops.rearranging import resampled_type
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, replaced, require
 
-_MOST_UNROLLED_TAPS = 4
+_MOST_UNROLLED_TAPS = 6
 
 
 class Taps(NamedTuple):
@@ -34,26 +34,33 @@ class Taps(NamedTuple):
 
     positions: Tensor
     weights: Tensor
+    has_spares: bool = False  # a weight of zero then stands for no tap, even beside infinity
 
 
 @PrimitiveOp
-def sum_of_taps(x: Tensor, dim: int, positions: Tensor, weights: Tensor, order: Sequence[int]) -> Tensor:
+def sum_of_taps(
+    x: Tensor, dim: int, positions: Tensor, weights: Tensor, has_spares: bool, order: Sequence[int]
+) -> Tensor:
     """`order` lists the result's dimensions from the slowest in memory to the fastest."""
-    total = (x.movedim(dim, -1)[..., positions] * weights).sum(-1).movedim(-1, dim)
+    terms = x.movedim(dim, -1)[..., positions] * weights
+    total = (terms.masked_fill(weights == 0, 0) if has_spares else terms).sum(-1).movedim(-1, dim)
     return torch.empty_permuted(total.shape, list(order), dtype=total.dtype).copy_(total)
 
 
 @primitive(sum_of_taps, kind=Kind.REDUCTION)
 class SumOfTaps:
     @staticmethod
-    def rule(call: Call, x: TensorType, dim: int, positions: TensorType, weights: TensorType, order: Any) -> TensorType:
-        return TensorType.dense(x.dtype, replaced(x.shape, dim, positions.shape[0]), order)
+    def rule(call: Call, x: TensorType, dim: int, positions: TensorType, *others: Any) -> TensorType:
+        return TensorType.dense(x.dtype, replaced(x.shape, dim, positions.shape[0]), others[-1])
 
     @staticmethod
-    def element(at: At, x: Operand, dim: int, positions: Operand, weights: Operand, order: Any) -> Scalar:
+    def element(
+        at: At, x: Operand, dim: int, positions: Operand, weights: Operand, has_spares: bool, order: Any
+    ) -> Scalar:
         def factors(tap: Index) -> tuple[Scalar, Scalar]:
             position = clamped_position(positions[at.point[dim], tap], x.shape[dim])
-            return x[replaced(at.point, dim, position)], weights[at.point[dim], tap]
+            sample, weight = x[replaced(at.point, dim, position)], weights[at.point[dim], tap]
+            return where(weight.eq(0), 0, sample) if has_spares else sample, weight
 
         count = positions.shape[1]
         if not known_at_most(count, _MOST_UNROLLED_TAPS):
@@ -126,7 +133,40 @@ def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -
     positions = first + torch.arange(2 * torch.sym_max(math.ceil(reach), 1) + 1)
     weights = torch.where(positions <= last, kernel((positions - centres + 0.5).abs() / stretch), 0)
     total = weights.sum(1, keepdim=True)
-    return Taps(axis.inside(positions.minimum(last)), weights / torch.where(total == 0, 1, total))
+    return Taps(axis.inside(positions.minimum(last)), weights / torch.where(total == 0, 1, total), True)
+
+
+def _nearest(axis: _Axis) -> Taps:
+    steps = torch.arange(axis.new)[:, None]
+    is_exact = axis.new in (axis.size, 2 * axis.size)
+    positions = steps // (axis.new // axis.size) if is_exact else (steps.float() * (axis.size / axis.new)).floor()
+    return Taps(axis.inside(positions), torch.ones_like(steps, dtype=axis.dtype))
+
+
+def _transposed(taps: Taps, axis: _Axis) -> Taps:
+    """For each old position, the new ones that it has a share in. They follow one another."""
+    positions, weights, _ = taps
+    ends = positions.new_zeros(axis.size + 1).index_add(0, positions[:, -1] + 1, torch.ones_like(positions[:, 0]))
+    most = math.ceil(positions.shape[1] / axis.step) + 2 if axis.step else axis.new
+    readers = ends.cumsum(0)[: axis.size, None] + torch.arange(torch.sym_max(torch.sym_min(most, axis.new), 2))
+    existing = readers.clamp(max=axis.new - 1)
+    is_tap = (positions[existing] == torch.arange(axis.size)[:, None, None]) & (readers < axis.new).unsqueeze(2)
+    return Taps(existing, torch.where(is_tap, weights[existing], 0).sum(2), True)
+
+
+def _applied(x: Tensor, taps: dict[int, Taps], wanted: TensorType) -> Any:
+    total = widened(x)
+    for dim, each in taps.items():
+        order = list(wanted.order)
+        if dim == x.ndim - 2 and order[-1] == dim + 1:  # so that the last pass reads whole vectors too
+            order[-2:] = order[:-3:-1]
+        total = sum_of_taps(total, dim, *each, order)
+    return copied_as(total, wanted)
+
+
+def _gradient(grad: Tensor, axes: dict[int, _Axis], taps_for: Callable[[_Axis], Taps]) -> Any:
+    wanted = resampled_type(type_of(grad), [from_torch(axis.size) for axis in axes.values()])
+    return _applied(grad, {dim: _transposed(taps_for(axis), axis) for dim, axis in axes.items()}, wanted)
 
 
 def _axes(x: Tensor, shape: Sequence[Size], plane: Sequence[Size], aligns: bool, scales: Any) -> dict[int, _Axis]:
@@ -143,25 +183,24 @@ def _register(name: str, rank: int, taps_for: Callable[[_Axis], Taps]) -> None:
         require(len(plane) == rank)
         axes = _axes(x, x.shape, plane, aligns_corners, scales)
         wanted = resampled_type(type_of(x), list(map(from_torch, plane)))
-        total = widened(x)
-        for dim, axis in axes.items():
-            order = list(wanted.order)
-            if dim == x.ndim - 2 and order[-1] == dim + 1:  # so that the last pass reads whole vectors too
-                order[-2:] = order[:-3:-1]
-            total = sum_of_taps(total, dim, *taps_for(axis), order)
-        return copied_as(total, wanted)
+        return _applied(x, {dim: taps_for(axis) for dim, axis in axes.items()}, wanted)
 
-    @composite(getattr(aten, f"{name}_backward").default)
+    @composite(getattr(aten, f"{name}_backward").default, internal=True)
     def backward(grad: Tensor, plane: Sequence[Size], shape: Sequence[Size], aligns_corners: bool, *scales: Any) -> Any:
         require(len(plane) == rank and tuple(grad.shape) == (*shape[:2], *plane))
-        axes = _axes(grad, shape, plane, aligns_corners, scales)
-        total = widened(grad)
-        for dim, axis in axes.items():
-            positions, weights = taps_for(axis)
-            lines = total.movedim(dim, 0)
-            shares = lines.unsqueeze(1) * weights.view(*weights.shape, *[1] * (lines.ndim - 1))
-            total = lines.new_zeros(axis.size, *lines.shape[1:]).index_put([positions], shares, True).movedim(0, dim)
-        return copied_as(total, resampled_type(type_of(grad), list(map(from_torch, shape[2:]))))
+        return _gradient(grad, _axes(grad, shape, plane, aligns_corners, scales), taps_for)
+
+
+@composite(*(getattr(aten, f"upsample_nearest{rank}d_backward").default for rank in (1, 2, 3)), internal=True)
+def nearest_backward(grad: Tensor, plane: Sequence[Size], shape: Sequence[Size], *scales: Any) -> Any:
+    require(grad.dtype == torch.float32 and tuple(grad.shape) == (*shape[:2], *plane))
+    require(all(not scale or size * scale == new for scale, size, new in zip(scales, shape[2:], plane)))
+    axes = _axes(grad, shape, plane, False, ())
+    if not all(axis.new in (axis.size, 2 * axis.size) for axis in axes.values()):
+        return _gradient(grad, axes, _nearest)
+    copies = grad.reshape(*shape[:2], *(n for axis in axes.values() for n in (axis.size, axis.new // axis.size)))
+    wanted = resampled_type(type_of(grad), list(map(from_torch, shape[2:])))
+    return copied_as(copies.sum(list(range(3, copies.ndim, 2))), wanted)
 
 
 _register("upsample_linear1d", 1, _linear)

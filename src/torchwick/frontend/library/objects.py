@@ -85,6 +85,13 @@ def make_descriptor(kind: type, vm: CallContext, /, *args: Any, **kwargs: Any) -
     return MISSING if any(map(vm.heap.tracked, (*args, *kwargs.values()))) else natively(kind, *args, **kwargs)
 
 
+@handles(types.GenericAlias.__call__)
+def call_alias(vm: CallContext, alias: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As in `list[int]()`. An instance of any other class would be told of the alias."""
+    origin = vm.heap.read_field(alias, vars(types.GenericAlias)["__origin__"])
+    return TailCall(origin, args, kwargs) if origin in (tuple, list, dict, set, frozenset) else MISSING
+
+
 @handles(property.__init__)
 def fill_property(vm: CallContext, descriptor: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a subclass. It keeps the functions themselves, so they are guarded."""

@@ -14,6 +14,7 @@ import torch
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.execution.retries import Retry
+from torchwick.frontend.library import flex
 from torchwick.frontend.objects import attributes, numbers, polyfills, tensors
 from torchwick.frontend.objects.plain import snapshot
 from torchwick.frontend.values import MISSING, ExemptBreak, Raised, name_of
@@ -44,8 +45,9 @@ class Role(enum.Enum):
     BREAK = "the program asks for a break"
     DISABLE = "the program calls a function that is marked as disabled"
     SCAN = "PyTorch's `associative_scan` calls its own compiler, so ours stands in for it"
+    FLEX = "PyTorch's operator for `flex_attention` is meant for its own compiler"
     IGNORE = "PyTorch's markers inside its optimizers and `checkpoint` are meant for its own compiler"
-    SKIP = "once PyTorch's compiler has run, each new module reports to it"
+    SKIP = "it only tells PyTorch's compiler of a new module, or of a size that is static"
 
 
 # By file and name, since PyTorch's are not loaded until a program uses them.
@@ -55,13 +57,15 @@ _ROLES = {
     torch_private.BREAK_MARKER: Role.BREAK,
     torch_private.DISABLE_MARKER: Role.DISABLE,
     **dict.fromkeys(torch_private.MODULE_TAGGERS, Role.SKIP),
+    torch_private.STATIC_MARKER: Role.SKIP,
+    torch_private.FLEX_ATTENTION: Role.FLEX,
     torch_private.ASSOCIATIVE_SCAN: Role.SCAN,
     torch_private.INTERNAL_DISABLE_MARKER: Role.IGNORE,
     torch_private.DYNAMO_WRAPPER: Role.IGNORE,  # what `torch.compile` was given becomes part of this capture
 }
 
 
-def _carry_on(*args: Any) -> None:
+def _carry_on(*args: Any, **kwargs: Any) -> None:
     pass
 
 
@@ -77,6 +81,8 @@ def target(vm: CallRunner, marker: types.FunctionType, role: Role) -> Any:
     """What to call in the marker's place."""
     if role is Role.SCAN:
         return vm.heap.constant(polyfills.associative_scan)
+    if role is Role.FLEX:
+        return vm.heap.constant(flex.flex_attention)
     if role is Role.SKIP or (role is Role.BREAK and vm.frame and _is_of_optimizer(vm.frame.code)):
         return vm.heap.constant(_carry_on)
     # Once PyTorch's compiler has run, parts of the optimizers are marked as disabled too.

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from torchwick.ir.scalar import FLOATS, TRUE, Scalar, both, masked, reduce, value_of, within, working_dtype
+from torchwick.ir.scalar import FLOATS, Scalar, both, masked, reduce, within, working_dtype
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import Size, TensorType
 from torchwick.ops import strides
 from torchwick.ops.movement import contiguous_as, copied_as
-from torchwick.ops.rearranging import nearest_source
 from torchwick.ops.reductions import widened
 from torchwick.ops.table import (
     At,
@@ -111,36 +110,7 @@ def _edge_padding_backward(op: Any, forward: Any, reflects: bool) -> None:
         return copied_as(grad, strides.formatted(x.dtype, type_of(x).shape, type_of(x).looks_channels_last))
 
 
-def _nearest_backward(op: Any, rank: int) -> None:
-    @primitive(op, kind=Kind.REDUCTION)
-    class NearestBackward:
-        @staticmethod
-        def rule(
-            call: Call, grad: TensorType, plane: Sequence[Size], shape: Sequence[Size], *scales: Any
-        ) -> TensorType:
-            require(len(plane) == rank == len(shape) - 2 and grad.shape == (*shape[:2], *plane))
-            require(grad.dtype == torch.float32 and grad.numel and all(size > 0 for size in shape))
-            require(all(not scale or size * scale == new for scale, size, new in zip(scales, shape[2:], plane)))
-            return strides.formatted(grad.dtype, shape, grad.looks_channels_last)
-
-        @staticmethod
-        def element(at: At, grad: Operand, plane: Sequence[Size], shape: Sequence[Size], *scales: Any) -> Scalar:
-            """Asks each pixel that may have copied this one, with one to spare on each side for rounding."""
-            point = list(at.point[:2])
-            taps = []
-            copied = TRUE
-            for index, size, new in zip(at.point[2:], shape[2:], plane):
-                is_exact = new in (size, 2 * size)
-                taps.append(at.new_var(new // size if is_exact else (new + size - 1) // size + 3))
-                point.append((index * (new // size) if is_exact else index * new // size - 1) + taps[-1].index)
-                if not is_exact:
-                    is_source = value_of(nearest_source(point[-1], size, new)).eq(value_of(index))
-                    copied = both(copied, both(within(point[-1], new), is_source))
-            return reduce("add", taps, masked(copied, grad[point], 0))
-
-
 for _rank in (1, 2, 3):
     for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
         _ops = getattr(aten, f"{_name}_backward").default, getattr(aten, _name).default
         _edge_padding_backward(*_ops, reflects=_name.startswith("reflection"))
-    _nearest_backward(getattr(aten, f"upsample_nearest{_rank}d_backward").default, _rank)

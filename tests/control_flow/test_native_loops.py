@@ -171,3 +171,24 @@ def test_a_recurrent_layer_refuses_what_eager_does():
     run = torchwick.compile(lambda x, h: torch.gru(x, h, list(layer.parameters()), True, 1, 0.0, False, False, False))
     with pytest.raises(RuntimeError):
         run(torch.randn(5, 2, 3), torch.randn(1, 3, 4))
+
+
+def test_a_cheap_branch_stays_inside_the_loop(native_runs):
+    def step(x, item):
+        return torchwick.cond(item.sum() > 0, lambda: x * 2 + item, lambda: (x - item).tanh()), x.sum()
+
+    check_native(lambda x, items: torchwick.scan(step, x, items), torch.randn(3), torch.randn(9, 3))
+    assert native_runs == [9, 9]
+
+
+def test_a_branch_that_is_not_taken_cannot_fail_or_be_seen():
+    def pick(x, place):
+        y = x * 2
+        found = x[place] if place.max() < 3 else y[:1] * 0
+        return found, y, (y if x.sum() > 0 else y + 1)
+
+    compiled, x = torchwick.compile(pick, fullgraph=True), torch.ones(3)
+    for place in torch.tensor([[1], [7]]):
+        assert_same(got := compiled(x, place), pick(x, place))
+        assert got[1].data_ptr() == got[2].data_ptr()
+    assert_compiled(compiled, compiles=1, native=True)

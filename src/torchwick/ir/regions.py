@@ -17,6 +17,18 @@ from torchwick.ir.types import TensorType
 Types = Sequence[TensorType]
 
 
+def inlined(region: Graph, operands: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+    """Copies of its nodes that read these operands, and its outputs among theirs."""
+    values = dict(zip(region.inputs, operands))
+    nodes = []
+    for node in region.nodes:
+        args, kwargs = map_leaves(Value, values.__getitem__, (node.args, node.kwargs))
+        result = map_leaves(Value, lambda value: Value(value.type), node.result)
+        nodes.append(Node(node.op, args, kwargs, result, node.grad_enabled, node.location, node.section))
+        values.update(zip(node.outputs, nodes[-1].outputs))
+    return nodes, map_leaves(Value, values.__getitem__, region.outputs)
+
+
 class ControlFlow(Regions, abc.ABC):
     """A branch or a loop."""
 
@@ -58,16 +70,9 @@ class WhileLoop(ControlFlow):
 
     def body_then_test(self) -> Graph:
         """One graph that gives the carried tensors, and then whether there is to be another pass."""
-        body, test = self.body, self.graphs["while"]
-        values = dict(zip(test.inputs, [*body.outputs, *body.inputs[self.carried :]]))
-        nodes = []
-        for node in test.nodes:
-            args, kwargs = map_leaves(Value, values.__getitem__, (node.args, node.kwargs))
-            result = map_leaves(Value, lambda value: Value(value.type), node.result)
-            nodes.append(Node(node.op, args, kwargs, result, node.grad_enabled, node.location, node.section))
-            values.update(zip(node.outputs, nodes[-1].outputs))
-        outputs = [*body.outputs, *map_leaves(Value, values.__getitem__, test.outputs)]
-        return replace(body, nodes=[*body.nodes, *nodes], outputs=outputs)
+        body = self.body
+        nodes, test = inlined(self.graphs["while"], [*body.outputs, *body.inputs[self.carried :]])
+        return replace(body, nodes=[*body.nodes, *nodes], outputs=[*body.outputs, *test])
 
     def result_types(self, operands: Types) -> Types:
         return [value.type for value in self.body.inputs[: self.carried]]

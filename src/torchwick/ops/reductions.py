@@ -11,6 +11,8 @@ import torch
 
 from torchwick.ir.index import ZERO, Point, Var, combine
 from torchwick.ir.scalar import FLOATS, INTEGERS, Number, Scalar, reduce, value_of, where, working_dtype
+from torchwick.ir.sizes import known_equal
+from torchwick.ir.symint import from_torch
 from torchwick.ir.types import TensorType, dense_strides
 from torchwick.ops.table import (
     PRIMITIVES,
@@ -221,6 +223,12 @@ class RunningSum:
         """The term to add here, in the dtype of the running total."""
         term = x[at.point].to(at.type.dtype)
         return term.to(torch.float64 if term.dtype == torch.float32 else working_dtype(term.dtype))
+
+
+@composite(aten.sort.stable)
+def sort_of_one(x: torch.Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    require(x.ndim and known_equal(from_torch(x.shape[wrap_dim(dim, x.ndim)]), 1) and x.is_contiguous())
+    return x.clone(), torch.zeros_like(x, dtype=torch.int64)
 
 
 @composite(aten._is_all_true.default)

@@ -130,7 +130,8 @@ def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -
     centres = (torch.arange(axis.new, dtype=axis.dtype)[:, None] + 0.5) * axis.step
     first = (centres - reach + 0.5).trunc().clamp(min=0)
     last = (centres + reach + 0.5).trunc().clamp(max=axis.size) - 1
-    positions = first + torch.arange(2 * torch.sym_max(math.ceil(reach), 1) + 1)
+    count = 2 * torch.sym_max(math.ceil(reach), 1) + 1
+    positions = first + torch.arange(5 if type(count) is not int and count <= 5 else count)  # a fixed count is unrolled
     weights = torch.where(positions <= last, kernel((positions - centres + 0.5).abs() / stretch), 0)
     total = weights.sum(1, keepdim=True)
     return Taps(axis.inside(positions.minimum(last)), weights / torch.where(total == 0, 1, total), True)

@@ -28,12 +28,13 @@ from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.host.target import NoNativeCode, Target, host
 from torchwick.ir.graph import BACKWARD, Graph, Node
 from torchwick.ir.printer import format_graph
-from torchwick.ir.regions import ControlFlow, Scan, WhileLoop
+from torchwick.ir.regions import Cond, ControlFlow, Scan, WhileLoop
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
+from torchwick.passes.if_conversion import with_cheap_branches_inlined
 from torchwick.passes.lowering import lower
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 
@@ -130,7 +131,7 @@ def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: boo
         from torchwick.llvm.compiler import compile_graph
         from torchwick.llvm.executable import NativeCall
 
-    compiled = compile_graph(graph, target, may_append)
+    compiled = compile_graph(with_cheap_branches_inlined(graph), target, may_append)
     for node in compiled.nodes:
         if isinstance(node.regions, ControlFlow):
             node.op = _compile_regions(node.regions, target, tally)  # the captured graph keeps its own op, for reruns
@@ -158,13 +159,13 @@ def _as_native_loop(loop: Scan | WhileLoop, op: ControlFlowOp, target: Target) -
     from torchwick.llvm.loops import native_loop
 
     nodes = [node for graph in loop.graphs.values() for node in graph.nodes]
-    if op.behaviour.writes or not all(map(is_covered, nodes)):
+    if op.behaviour.writes or not all(is_covered(node) or isinstance(node.regions, Cond) for node in nodes):
         return None
     try:
         lowered = lower(loop.body if isinstance(loop, Scan) else loop.body_then_test())
     except Unsupported:
         return None
-    return native_loop(loop, lowered, target, op.run)
+    return native_loop(loop, with_cheap_branches_inlined(lowered), target, op.run)
 
 
 def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:

@@ -70,6 +70,7 @@ class _Site:
         self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
         self.is_faulty = False  # a compile has failed here, so no more are tried
         self.has_delayed = False
+        self.has_retried = False
 
     def delay(self, call: Invocation) -> None:
         """Only notes a first call's sizes and numbers, so that one compile serves those that turn out to vary."""
@@ -234,6 +235,9 @@ class Compiler:
         if isinstance(outcome, Raises):
             return self._raise_eagerly(site, outcome, start)
         if (fetched := outcome.check(start.args, start.kwargs)) is None:
+            if not site.has_retried:  # a first import may have added a name that the capture had found absent
+                site.has_retried = True
+                return self._enter(site, start)
             return self._give_up(Unsupported("what it reads changed while it was being captured", ""), start)
         try:
             return self._run(outcome, fetched, start, may_miss=False)

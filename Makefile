@@ -9,7 +9,7 @@ FREED_SLICE := $(patsubst %,tests/%.py,runtime/test_api runtime/test_cache runti
 
 .PHONY: demo test test-sweeps test-freed test-decoder test-pythons test-latest test-releases test-aarch64
 .PHONY: test-torchao test-missing-names test-saved memory lint bench peers conformance cliffs
-.PHONY: fuzz fuzz-numerics fuzz-gradients fuzz-layouts fuzz-loader
+.PHONY: fuzz fuzz-numerics fuzz-gradients fuzz-layouts fuzz-loops fuzz-loader
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py
@@ -66,6 +66,7 @@ bench: $(VENV)/.installed-bench
 	$(if $(ARGS),,$(BIN)/python benchmarks/precisions.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/narrow_models.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/narrow_ops.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/assorted.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/sizes.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
@@ -94,6 +95,9 @@ fuzz-gradients: $(VENV)/.installed-dev
 
 fuzz-layouts: $(VENV)/.installed-dev
 	$(BIN)/python tests/exporting/fuzz_layouts.py $(ARGS)
+
+fuzz-loops: $(VENV)/.installed-dev
+	$(BIN)/python tests/control_flow/fuzz_loops.py $(ARGS)
 
 fuzz-loader: $(VENV)/.installed-dev
 	$(BIN)/python tests/exporting/fuzz_loader.py $(ARGS)

@@ -73,6 +73,14 @@ def test_one_pass_hands_on_the_very_tensor():
     assert torchwick.compile(shift, fullgraph=True)(a, b, torch.ones(1, 2))[0].data_ptr() == b.data_ptr()
 
 
+def test_tensors_that_only_change_places_are_never_copied():
+    def swap(a, b, xs):
+        return torchwick.scan(lambda pair, x: (pair[::-1], pair[0] + x), (a, b), xs)[0]
+
+    a, b = torch.zeros(2), torch.ones(2)
+    assert torchwick.compile(swap, fullgraph=True)(a, b, torch.ones(5, 2))[0].data_ptr() == b.data_ptr()
+
+
 def test_ctrl_c_stops_an_endless_native_loop(native_runs):
     def spin(x):
         while x.sum() > 0:

@@ -1,5 +1,9 @@
 """Python loops that become one scan, and those that must not."""
 
+import pathlib
+import subprocess
+import sys
+
 import pytest
 import torch
 from oracle import assert_compiled, assert_same, cases, outcome
@@ -209,3 +213,10 @@ def test_loops_whose_passes_may_differ(program):
         assert_same(outcome(compiled, *mine), outcome(program, *theirs))
         assert_same(mine, list(theirs))
     assert program is goes_too_far or not torchwick.stats(compiled).eager_calls
+
+
+@pytest.mark.sweep
+def test_random_loops():
+    command = [sys.executable, pathlib.Path(__file__).with_name("fuzz_loops.py"), "--count", "60"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stdout + finished.stderr

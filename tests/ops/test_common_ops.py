@@ -130,6 +130,17 @@ def test_columns_of_points(columns, each_vector_shape):
     check_native(lambda x: torch.stack([part.sin() * x[:, 0] for part in x.unbind(1)], 1), torch.randn(70, columns))
 
 
+def test_a_number_is_assigned_through_a_mask():
+    def assign(x):
+        y = x.mT * 2
+        y[y < -1] = 0
+        y[y[:, 0, 0] > 0] = 1.5
+        x[:, x[0] > 0] = -1
+        return y
+
+    check_native(assign, torch.randn(6, 4, 5))
+
+
 def test_a_size_that_a_custom_op_takes_from_data():
     @torch.library.custom_op("common_ops::positives", mutates_args=())
     def positives(x: torch.Tensor) -> torch.Tensor:

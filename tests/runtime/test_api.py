@@ -88,6 +88,15 @@ def test_reset():
     assert_compiled(compiled, compiles=1)
 
 
+def test_compiles_that_do_not_pay_stop_until_one_does():
+    compiled, x = torchwick.compile(lambda x, text: x * len(text), backend="eager"), torch.ones(2)
+    with pytest.warns(torchwick.TraceWarning, match="none of its last 12 compiles"):
+        assert [compiled(x, "a" * count)[0] for count in range(20)] == list(range(20))
+    assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (12, 8)
+    assert [compiled(x, "a" * count)[0] for count in range(20)] == list(range(20))
+    assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (20, 8)
+
+
 def test_past_the_recompile_limit_new_calls_run_eagerly():
     compiled = torchwick.compile(lambda x, text: x * len(text), options={"recompile_limit": 2})
     with pytest.warns(torchwick.TraceWarning, match="limit of 2.*`text` has changed"):

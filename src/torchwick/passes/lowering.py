@@ -32,6 +32,7 @@ from torchwick.passes.assumptions import solve_equalities
 from torchwick.passes.complex_pairs import ComplexAsPairs
 from torchwick.passes.cse_dce import merge_duplicates, remove_unused
 from torchwick.passes.decoding import SingleQueries
+from torchwick.passes.masked_writes import MaskedWrites
 from torchwick.passes.masks import MasksAsBits
 from torchwick.passes.sorting import SortsOfKeys
 from torchwick.passes.summing import SumsInParts
@@ -39,6 +40,7 @@ from torchwick.passes.summing import SumsInParts
 # Each op passes through these in turn, in one retrace of the graph.
 REWRITES: dict[str, Callable[[Any], Any]] = {
     "masks as bits": MasksAsBits,
+    "masked writes": MaskedWrites,
     "single queries": SingleQueries,
     "functionalize": Functionalizing,
     "sorts of keys": SortsOfKeys,

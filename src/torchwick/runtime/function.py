@@ -43,6 +43,7 @@ from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_o
 logger = logging.getLogger("torchwick")
 
 _MOST_SPECULATIONS = 8  # variants that assume things about values; after that, reading a value is a break
+_MOST_UNUSED_VARIANTS = 12  # in a row that have served one call each. No more are compiled until one serves another.
 _MOST_IDLE_PIECES = 16  # in a row with no ops between uses of a tensor subclass; it has then spread to every tensor
 _MISSED: Any = object()
 _TRANSFORMED, _FORCED = object(), object()  # the keys of parts
@@ -220,6 +221,11 @@ class Compiler:
         if chosen == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
             self._report(None if chosen == "eager_on_recompile" else self._at_limit(site, start))
             return start.run_plainly()
+        if self._compiles_do_not_pay(tried):
+            guard = tried[0].check.explain(start.args, start.kwargs)
+            cause = f"none of its last {_MOST_UNUSED_VARIANTS} compiles has served a second call, and now {guard}"
+            self._report(Unsupported(cause, "Keep that the same between calls, or raise recompile_limit to go on."))
+            return start.run_plainly()
         if chosen in stance.DELAYING and type(start) is Invocation and not tried and not site.has_delayed:
             site.delay(start)
             self._report(None)
@@ -245,6 +251,14 @@ class Compiler:
             if outcome.speculates:  # or else each bad input would leave a variant behind
                 site.variants = tuple(variant for variant in site.variants if variant is not outcome)
             raise
+
+    def _compiles_do_not_pay(self, variants: tuple[_Variant, ...]) -> bool:
+        """A caller who has set any of these means to have many variants."""
+        settings = self.settings
+        if settings.fullgraph or settings.dynamic is False or settings.recompile_limit != RECOMPILE_LIMIT:
+            return False
+        latest = variants[:_MOST_UNUSED_VARIANTS]
+        return len(latest) == _MOST_UNUSED_VARIANTS and all(variant.check.passes <= 1 for variant in latest)
 
     def _at_limit(self, site: _Site, start: Start) -> Unsupported:
         guard = site.variants[0].check.explain(start.args, start.kwargs)

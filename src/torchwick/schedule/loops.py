@@ -35,6 +35,8 @@ def plan_pass(graph: Graph, carried: int, is_scan: bool) -> Pass | None:
     sources = [roots[value] for value in graph.outputs[:carried]]
     if len(set(sources)) < carried or not {*graph.inputs[carried:], *graph.constants}.isdisjoint(sources):
         return None  # the results would share memory
+    if any(_goes_round(value, dict(zip(graph.inputs, sources))) for value in graph.inputs[:carried]):
+        return None
     nodes = list(graph.nodes)
     outputs: list[Value] = []
     hands_on = False
@@ -55,3 +57,11 @@ def plan_pass(graph: Graph, carried: int, is_scan: bool) -> Pass | None:
         case [Partition() as partition] if not any(node.op in WRITES for node in partition.nodes):
             return Pass(graph, partition, roots, hands_on)
     return None
+
+
+def _goes_round(start: Value, sources: dict[Value, Value]) -> bool:
+    """Whether carried tensors only change places, so that the results are those that the loop was given."""
+    value = sources[start]
+    while value in sources and value is not start:  # no two have one source
+        value = sources[value]
+    return value is start and sources[start] is not start

@@ -38,6 +38,7 @@ class GuardCheck:
         self._in_full = _guarded(program.constants, lines, "shows=False")
         self.run: Callable[..., Any] = self._slowly
         self._wait = _FIRST_SNAPSHOT
+        self.passes = 0  # counted only while the guards run in full
         self._patience = 1
         self._snapshot = _Snapshot()
         self._restless: set[int] = set()  # the ids of objects that keep changing
@@ -55,6 +56,7 @@ class GuardCheck:
 
     def _slowly(self, args: Any, kwargs: Any) -> Any:
         if (fetched := self._in_full(args, kwargs)) is not None:
+            self.passes += 1
             self._wait -= 1
             if self._wait == 0 and pyruntime.compiling.acquire(blocking=False):
                 try:

@@ -601,3 +601,14 @@ def test_a_traced_program_trains_natively():
         assert_same(*seen)
     stats = torchwick.stats(program)
     assert stats.kernels and not stats.fallbacks and not stats.eager_calls
+
+
+@pytest.mark.parametrize("function", [lambda x, w: ((x * 2)[0],), lambda x, w: (x[0], x * w)])
+def test_a_view_that_is_returned_can_take_a_tracked_write(function):
+    seen = []
+    for each in (torchwick.compile(function, fullgraph=True), function):
+        weight = torch.full([2], 3.0, requires_grad=True)
+        view = each(torch.ones(3, 2), weight)[0]
+        view.mul_(weight).sum().backward()
+        seen.append((view, weight.grad))
+    torch.testing.assert_close(*seen)

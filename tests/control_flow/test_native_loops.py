@@ -189,6 +189,16 @@ def test_a_cheap_branch_stays_inside_the_loop(native_runs):
     assert native_runs == [9, 9]
 
 
+def test_an_argument_that_two_branches_pass_on_is_not_copied():
+    def twice(x):
+        for _ in range(2):
+            x = x.sin() if x.sum() > 0 else x
+        return x
+
+    x = -torch.ones(2)
+    assert torchwick.compile(twice, fullgraph=True)(x).data_ptr() == x.data_ptr()
+
+
 def test_a_branch_that_is_not_taken_cannot_fail_or_be_seen():
     def pick(x, place):
         y = x * 2

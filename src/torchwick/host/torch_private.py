@@ -402,6 +402,16 @@ def gradients(outputs: Any, grads: Any, inputs: Any, create_graph: bool, keep_gr
     return tuple(_run_backward(outputs, grads, keep_graph, create_graph, inputs, True, False))
 
 
+_set_creation_meta = find("torch._C._autograd._set_creation_meta", SPEED, _nothing)
+_ORDINARY_VIEW = find("torch._C._autograd.CreationMeta.DEFAULT", SPEED, None)
+
+
+def as_if_taken_with_gradients(view: torch.Tensor) -> None:
+    """Autograd refuses to track a write to a view that was taken with gradients off."""
+    if _ORDINARY_VIEW is not None and not view.requires_grad and base_of(view) is not None:
+        _set_creation_meta(view, _ORDINARY_VIEW)
+
+
 def will_run(node: Any) -> bool:
     """Whether the running backward pass goes to this node of autograd's, or takes the gradient that arrives there."""
     try:

@@ -32,9 +32,13 @@ def with_cheap_branches_inlined(graph: Graph) -> Graph:
     for node in graph.nodes:
         # A result that is an operand becomes a copy, so nobody may be able to see both.
         returned = [owner.get(node.args[place]) if place else None for place in behaviour(node.op).may_return]
-        is_private = all(value and value.node and seen[value] == 1 for value in returned)
+        is_private = all(value and _is_new(value) and seen[value] == 1 for value in returned)
         nodes += (isinstance(node.regions, Cond) and is_private and _as_selections(node, node.regions)) or [node]
     return graph.with_nodes(nodes)
+
+
+def _is_new(value: Value) -> bool:
+    return value.node is not None and not behaviour(value.node.op).may_return
 
 
 def _as_selections(node: Node, cond: Cond) -> list[Node] | None:

@@ -26,7 +26,7 @@ from torchwick.host import compatibility, dump, torch_private
 from torchwick.host.compatibility import Feature
 from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.host.target import NoNativeCode, Target, host
-from torchwick.ir.graph import BACKWARD, Graph, Node
+from torchwick.ir.graph import BACKWARD, Graph, Node, Value
 from torchwick.ir.printer import format_graph
 from torchwick.ir.regions import Cond, ControlFlow, Scan, WhileLoop
 from torchwick.ir.symbolic import FUNCTIONS
@@ -139,7 +139,10 @@ def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: boo
             tally.count(nested for part in node.subgraphs.values() for nested in part.all_nodes())
     tally.count(compiled.nodes)
     run = replay_compiled(with_early_checks(compiled, inner_symbols(graph)))
-    return run if all(isinstance(node.op, NativeCall) for node in compiled.nodes) else _without_autograd(run)
+    if all(isinstance(node.op, NativeCall) for node in compiled.nodes):
+        return run
+    made = [value.node.op if isinstance(value, Value) and value.node else None for value in compiled.outputs]
+    return _without_autograd(run, [place for place, op in enumerate(made) if op and not isinstance(op, NativeCall)])
 
 
 def _compile_regions(regions: ControlFlow, target: Target, tally: Tally) -> primitives.PrimitiveOp:
@@ -175,12 +178,15 @@ def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:
     return writer.build(map(repr, graph.outer_symbols))
 
 
-def _without_autograd(run: Runner) -> Runner:
+def _without_autograd(run: Runner, possible_views: list[int]) -> Runner:
     def run_without_autograd(*args: Any) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
             return run(*args)
         with torch.no_grad():
-            return run(*args)
+            results = run(*args)
+        for place in possible_views:
+            torch_private.as_if_taken_with_gradients(results[place])
+        return results
 
     return run_without_autograd
 

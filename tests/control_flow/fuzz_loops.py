@@ -23,7 +23,7 @@ FORMULAS += ["({e} * 0.1 * t).cos()", "{e}.detach()", "torch.rand(2, 2)"]
 STATEMENTS = ["a = {e}", "b = {e}", "c = {e}"] * 5 + ["ys.append({e})", "out[{i}] = {e}"] * 2
 STATEMENTS += ["out[{i}] += {e}", "a, b = b, a", "a = b = {e}", "b, c = a, b", "b += {e} * 0.1", "if t > 0: a = {e}"]
 STATEMENTS += ["if t % 2: a = {e}", "if a.sum() > 0: b = {e}", "for u in range(n): a = (a + x[u] * {e}).sin()"]
-AFTERWARDS = ["pass"] * 3 + ["a.add_(1)", "out.mul_(2)"]
+AFTERWARDS = ["pass"] * 3 + ["if not a.requires_grad: a.add_(1)", "out.mul_(2)"]
 RESULTS = ["a", "b", "c", "out", "torch.stack(ys, 1)", "torch.cat(ys)", "a is b"]
 PROGRAM = """\
 def program(x, y, w, a, b):

@@ -154,6 +154,18 @@ def test_a_recurrent_layer_compiles_once_for_all_lengths(make):
     assert_compiled(compiled, compiles=1, native=True)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("is_bidirectional", [False, True])
+def test_a_wide_lstm_with_a_batch_takes_eagers_kernel_for_all_lengths(is_bidirectional):
+    layer = nn.LSTM(5, 128, 2, batch_first=True, bidirectional=is_bidirectional).requires_grad_(False)
+    compiled = torchwick.compile(layer, fullgraph=True, dynamic=True)
+    for batch, length in ((3, 7), (4, 12)):
+        x, state = torch.randn(batch, length, 5), torch.randn(2, 2 + 2 * is_bidirectional, batch, 128).unbind()
+        assert_same(compiled(x, state), layer(x, state))
+    assert_compiled(compiled, compiles=1)
+    assert "mkldnn_rnn_layer" in str(torchwick.stats(compiled).fallbacks)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_packed_sequences(kind):
     def tag(x, lengths):

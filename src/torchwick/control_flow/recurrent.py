@@ -15,8 +15,12 @@ from torch.nn import functional
 
 from torchwick.control_flow.operators import scan
 from torchwick.ir.scalar import FLOATS
+from torchwick.ops.primitives import needs_autograd
 from torchwick.ops.sequences import packed_places
-from torchwick.ops.table import require
+from torchwick.ops.table import aten, require
+
+_LEAST_ONEDNN_WIDTH = 32
+_ONEDNN_LSTM = 2  # the op's `mode`
 
 State = tuple[Tensor, ...]  # the hidden state, and for an LSTM the cell's
 
@@ -27,7 +31,8 @@ class Cell(NamedTuple):
 
 
 def _lstm(of_input: Tensor, of_hidden: Tensor, state: State) -> State:
-    admits, keeps, candidate, shows = (of_input + of_hidden).chunk(4, -1)
+    # Added part by part: as the product's epilogue, the sum would read the input's gates across their rows.
+    admits, keeps, candidate, shows = map(torch.add, of_input.chunk(4, -1), of_hidden.chunk(4, -1))
     memory = keeps.sigmoid() * state[1] + admits.sigmoid() * candidate.tanh()
     return shows.sigmoid() * memory.tanh(), memory
 
@@ -119,18 +124,42 @@ def _run_stack(cell: Cell, x: Tensor, stack: _Stack, weights: list[_Weights], pa
         for is_reversed in range(1 + stack.is_bidirectional):
             own = weights[len(finals)]
             flipped = functools.partial(_in_order, is_reversed=bool(is_reversed))
-            gates = functional.linear(flipped(x) if packing is None else x, own.input, own.input_bias)
-            is_present = () if packing is None else (flipped(packing.is_present).unsqueeze(-1),)
-            sequences = gates if packing is None else flipped(packing.unpacked(gates)), *is_present
-            state, y = _run_layer(cell, own, tuple(state[len(finals)] for state in stack.states), *sequences)
-            outputs.append(flipped(y) if packing is None else packing.packed(flipped(y)))
+            initial = tuple(state[len(finals)] for state in stack.states)
+            if packing is not None:
+                gates = packing.unpacked(functional.linear(x, own.input, own.input_bias))
+                state, y = _run_layer(cell, own, initial, flipped(gates), flipped(packing.is_present).unsqueeze(-1))
+                y = packing.packed(flipped(y))
+            elif cell.step is _lstm and _suits_onednn(x, own, initial):
+                state, y = _run_on_onednn(x, own, initial, bool(is_reversed))
+            else:
+                state, y = _run_layer(cell, own, initial, functional.linear(flipped(x), own.input, own.input_bias))
+                y = flipped(y)
+            outputs.append(y)
             finals.append(state)
-        x = torch.cat(outputs, -1)
+        x = torch.cat(outputs, -1) if stack.is_bidirectional else outputs[0]
     return x, *map(torch.stack, zip(*finals))
 
 
 def _in_order(steps: Tensor, is_reversed: bool) -> Tensor:
     return steps.flip(0) if is_reversed else steps
+
+
+def _suits_onednn(x: Tensor, weights: _Weights, initial: State) -> bool:
+    """Eager's LSTM packs its weights once for all steps, which beats a scan on a batch, unless the layer is tiny."""
+    is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and x.dtype == torch.float32
+    is_plain = weights.input_bias is not None and weights.projection is None
+    is_wide = weights.hidden.shape[1] >= _LEAST_ONEDNN_WIDTH and x.shape[1] != 1
+    return bool(is_usable and is_plain and is_wide) and not needs_autograd((x, *weights, *initial))
+
+
+def _run_on_onednn(x: Tensor, weights: _Weights, initial: State, is_reversed: bool) -> tuple[State, Tensor]:
+    operands = [tensor.contiguous() for tensor in (x, *weights, *initial) if tensor is not None]
+    one_layer = {"num_layers": 1, "has_biases": True, "bidirectional": False, "batch_first": False, "train": False}
+    with torch.no_grad():
+        y, hidden, memory, _ = aten.mkldnn_rnn_layer.default(
+            *operands, is_reversed, [], _ONEDNN_LSTM, weights.hidden.shape[1], **one_layer
+        )
+    return (hidden, memory), y
 
 
 def _run_layer(cell: Cell, weights: _Weights, initial: State, *sequences: Tensor) -> tuple[State, Tensor]:

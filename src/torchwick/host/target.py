@@ -111,4 +111,7 @@ def host_has(features: frozenset[str]) -> bool:
 
 def multiplies_bfloat16() -> bool:
     """Whether this processor has an instruction for it."""
-    return host_has(AVX512_BF16) or host_has(NEON_BF16)
+    try:
+        return host().multiplies_bfloat16
+    except Unsupported:
+        return False

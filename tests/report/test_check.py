@@ -83,6 +83,14 @@ def test_it_looks_past_loops_and_sizes_from_data(faulty):
         torchwick.compile(settle, options=CHECK, dynamic=True)(torch.arange(6.0))
 
 
+def test_it_finds_the_op_right_after_a_loop_whose_sizes_vary(faulty):
+    def settle(x):
+        return torchwick.while_loop(lambda x: x.max() > 1, lambda x: (x / 2,), (x,))[0].sin() + x
+
+    with pytest.raises(torchwick.Error, match=r"`aten.sin.default` is the first"):
+        torchwick.compile(settle, options=CHECK, dynamic=True)(torch.arange(6.0))
+
+
 def test_bad_input_raises_eagers_error():
     with pytest.raises(IndexError):
         torchwick.compile(lambda x, index: x[index], options=CHECK)(torch.ones(2), torch.tensor([5]))

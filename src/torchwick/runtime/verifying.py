@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from torchwick.autograd.backward import Tape
+from torchwick.control_flow.operators import ControlFlowOp
 from torchwick.dispatch.aliasing import written_inputs, written_values
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured
 from torchwick.errors import Mismatch, describe
 from torchwick.host import pyruntime, torch_private
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
+from torchwick.ir.regions import ControlFlow
 from torchwick.ir.symbolic import Symbolic, substituted
 from torchwick.ir.types import TensorType
 from torchwick.ops.primitives import PrimitiveOp
@@ -182,5 +184,12 @@ def _specialised(graph: Graph, numbers: dict[Symbolic, Any]) -> Graph:
         dataclasses.replace(node, args=changed(node.args), kwargs=changed(node.kwargs), result=changed(node.result))
         for node in graph.nodes
     ]
+    for node in nodes:
+        if isinstance(regions := node.regions, ControlFlow):  # whose results take their types from its graphs
+            graphs = {
+                role: dataclasses.replace(_specialised(region, numbers), outer_symbols=region.outer_symbols)
+                for role, region in regions.graphs.items()
+            }
+            node.op = ControlFlowOp(dataclasses.replace(regions, graphs=graphs))
     constants = {values[value]: tensor for value, tensor in graph.constants.items()}
     return Graph(changed(graph.inputs), constants, nodes, changed(graph.outputs), grad_enabled=graph.grad_enabled)

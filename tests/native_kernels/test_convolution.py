@@ -63,6 +63,17 @@ def test_channels_last_and_other_dtypes(stride, dtype):
     check_native(run, x, whole_numbers(5, 4, 3, 3, dtype=dtype), whole_numbers(5, dtype=dtype))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_layer_with_channels_last_runs_on_vectors(stride, monkeypatch, tmp_path):
+    x = whole_numbers(2, 32, 7, 6).to(memory_format=torch.channels_last)
+    weight, bias = whole_numbers(32, 1, 5, 5), whole_numbers(32)
+    check_native(with_gradients(stride, 2, 1, 32, rank=2), x, weight, bias)
+    monkeypatch.setenv("TORCHWICK_DUMP", str(tmp_path))
+    check_native(lambda x, weight: F.conv2d(x, weight, None, stride, 2, groups=32), x, weight)
+    sums = [line for line in next(tmp_path.glob("*/*-loops.*")).read_text().splitlines() if "fma" in line]
+    assert sums and all("f32x" in line for line in sums)
+
+
 def test_only_the_wanted_gradients_are_computed():
     arguments = whole_numbers(2, 4, 7, 6), whole_numbers(5, 4, 1, 1), whole_numbers(5)
     masks = (True, True, True), (False, True, False)

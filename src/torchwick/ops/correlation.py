@@ -48,6 +48,11 @@ def weight_gradient(
     return formatted(aten.convolution_backward(grad, x, weight, None, *settings, [False, True, False])[1], last)
 
 
+def is_depthwise_with_channels_last(weight: Shape, groups: int, last: bool) -> bool:
+    """Its vectors may have to run along the channels, so it is given a copy of the weight with those innermost."""
+    return bool(last and groups > 1 and weight[1] == 1 and weight[0] == groups)
+
+
 def pixel_at(places: Sequence[Index], taps: Sequence[Index], stride: Setting, dilation: Setting) -> list[Index]:
     return [place * step + tap * gap for place, tap, step, gap in zip(places, taps, stride, dilation)]
 

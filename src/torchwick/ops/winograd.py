@@ -12,7 +12,7 @@ from torchwick.ir.sizes import typical
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import strides
-from torchwick.ops.correlation import correlate, pixel_at, pixels_by_channels
+from torchwick.ops.correlation import correlate, is_depthwise_with_channels_last, pixel_at, pixels_by_channels
 from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import At, Call, Kind, Operand, Tiling, primitive
 from torchwick.ops.windows import Setting
@@ -36,6 +36,8 @@ def correlated(
         pixels = typical(images) * math.prod(size - 2 for size in plane)
         if is_whole and min(shape[:2]) >= _LEAST_CHANNELS and pixels >= _LEAST_PIXELS:
             return winograd(x.movedim(1, -1).contiguous(), weight, bias, *flags)
+    if is_depthwise_with_channels_last(shape, groups, flags[-1]):
+        weight = weight.movedim(0, -1).contiguous().movedim(-1, 0)
     return correlate(x, weight, bias, stride, dilation, groups, *flags)
 
 

@@ -20,6 +20,7 @@ from torchwick.ir.sizes import known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.ops import bits, primitives
 from torchwick.ops.attention import AttentionVJP
+from torchwick.ops.correlation import correlate, is_depthwise_with_channels_last
 from torchwick.ops.scattering import IndexPut
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 from torchwick.ops.winograd import winograd
@@ -89,6 +90,11 @@ class Fusion:
         self.plans = [plan for plan in reversed(self._backwards) if not self._is_needless_copy(plan)]
 
     def _visit(self, node: Node) -> None:
+        if node.op is correlate:
+            _, weight, *_, groups, _, last = node.args
+            if is_depthwise_with_channels_last(weight.type.shape, groups, last):
+                self.pinned.add(self._roots[weight])
+                self._buffered |= self.pinned
         if node.op is primitives.check:
             place = load(STATUS, (), torch.bool)
             self._add(KernelPlan(), Loops((), place, place & self._read(node.args[0], ())))

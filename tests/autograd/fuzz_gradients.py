@@ -1,20 +1,17 @@
 """Runs seeded random differentiable programs, changes their tensors between the passes, and compares with eager."""
 
-import argparse
 import collections
 import multiprocessing
-import os
 import pathlib
 import random
 import sys
-import warnings
 
 import torch
 
 import torchwick
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent))
-from strictness import raise_faults
+from fuzzing import start_fuzzing
 
 CALLS = 4
 ARGUMENTS = "x", "y", "w", "v"
@@ -248,18 +245,10 @@ def verdict(seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="fuzz_gradients", description=__doc__)
-    parser.add_argument("--count", type=int, default=5_000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each processor")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    raise_faults()
-    torch.set_num_threads(1)
-    os.environ["TORCHWICK_CACHE_MB"] = "0"
+    seeds, jobs = start_fuzzing("fuzz_gradients", __doc__, count=5_000)
     counts = collections.Counter()
-    with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=20) as pool:
-        for outcome, report in pool.imap_unordered(verdict, range(options.first, options.first + options.count), 25):
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=20) as pool:
+        for outcome, report in pool.imap_unordered(verdict, seeds, 25):
             counts[outcome] += 1
             print(report, end="", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))

@@ -1,11 +1,9 @@
 """Runs seeded random programs under CPython and under torchwick, and compares results, effects and exceptions."""
 
-import argparse
 import collections
 import contextlib
 import io
 import multiprocessing
-import os
 import pathlib
 import random
 import sys
@@ -19,7 +17,7 @@ from programs import PRELUDE, program
 import torchwick
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent))
-from strictness import raise_faults
+from fuzzing import start_fuzzing
 
 CALLS = 3
 PROGRESS_SECONDS = 10
@@ -83,19 +81,11 @@ def show_progress(counts, total, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="fuzz", description=__doc__)
-    parser.add_argument("--count", type=int, default=20_000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each processor")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    raise_faults()
-    torch.set_num_threads(1)
-    os.environ["TORCHWICK_CACHE_MB"] = "0"
+    seeds, jobs = start_fuzzing("fuzz", __doc__, count=20_000)
     counts = collections.Counter()
     started = shown = time.monotonic()
-    with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=20) as pool:
-        for seed, outcome in pool.imap_unordered(verdict, range(options.first, options.first + options.count), 25):
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=20) as pool:
+        for seed, outcome in pool.imap_unordered(verdict, seeds, 25):
             counts[outcome] += 1
             if outcome == "WRONG":
                 print(f"seed {seed} differs from CPython:{program(seed).removeprefix(PRELUDE)}", flush=True)
@@ -103,7 +93,7 @@ def main():
                 print(f"seed {seed} was not wholly compiled", flush=True)
             if time.monotonic() - shown > PROGRESS_SECONDS:
                 shown = time.monotonic()
-                show_progress(counts, options.count, shown - started)
+                show_progress(counts, len(seeds), shown - started)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     return int("WRONG" in counts)
 

@@ -1,13 +1,10 @@
 """Runs seeded random chains of ops eagerly and compiled, on awkward numbers, and compares values and exceptions."""
 
-import argparse
 import collections
 import faulthandler
 import multiprocessing
-import os
 import pathlib
 import sys
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -16,7 +13,7 @@ from chains import NAMESPACE, chain
 import torchwick
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent))
-from strictness import raise_faults
+from fuzzing import start_fuzzing
 
 BATCH = 400
 ROUNDINGS = 4
@@ -74,18 +71,10 @@ def verdicts(seeds, jobs):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="fuzz_numerics", description=__doc__)
-    parser.add_argument("--count", type=int, default=5_000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int, help="how many processes; by default, one for each processor")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    raise_faults()
-    torch.set_num_threads(1)
+    seeds, jobs = start_fuzzing("fuzz_numerics", __doc__, count=5_000)
     torch.set_printoptions(precision=10, threshold=12, edgeitems=2, linewidth=200)
-    os.environ["TORCHWICK_CACHE_MB"] = "0"
     counts = collections.Counter()
-    for kind, report in verdicts(range(options.first, options.first + options.count), options.jobs):
+    for kind, report in verdicts(seeds, jobs):
         counts[kind] += 1
         if report:
             print(report, flush=True)

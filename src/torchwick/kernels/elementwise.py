@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import torch
+
 from torchwick.ir.index import volume
 from torchwick.ir.scalar import const
 from torchwick.ir.sizes import typical
 from torchwick.kernels import arithmetic, costs, nests
 from torchwick.kernels.emitter import Emitter, lanes_for
+from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.values import Value
+from torchwick.kernels.jamming import emit_jammed, plan_jam
 from torchwick.kernels.nests import Nest
 from torchwick.kernels.row_cache import with_row_kept
 from torchwick.schedule.kernels import Loops, ScanKernel
 
 _LEAST_PASSES = 8
 _FEW_OPS = 32
+_MOST_IDLE = 1 / 8  # of the lanes
 
 
 def emit_loops(emitter: Emitter, kernel: Loops) -> None:
-    nest = _widened(nests.plan_nest(kernel.variables, kernel.place, kernel.value, emitter.target.lanes()), kernel)
+    nest = nests.plan_nest(kernel.variables, kernel.place, kernel.value, emitter.target.lanes())
+    if jam := plan_jam(kernel, nest):
+        emit_jammed(emitter, kernel, nest, jam)
+        return
+    nest = _widened(nest, kernel)
     # Splitting a loop inside a reduction's would have every thread repeat the reduction.
     reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]
     candidates = [var for var in nest.order if all(var in outer for outer in reductions)]
@@ -44,7 +54,7 @@ def _widened(nest: Nest, kernel: Loops) -> Nest:
         return nest
     passes = typical(volume(min(reductions, key=lambda scalar: len(scalar.vars)).vars))
     lanes = nest.lanes * (4 if sum(1 for _ in kernel.walk()) <= _FEW_OPS else 2)
-    while lanes > nest.lanes and (along.extent % lanes or passes < _LEAST_PASSES * lanes):
+    while lanes > nest.lanes and (-along.extent % lanes > along.extent * _MOST_IDLE or passes < _LEAST_PASSES * lanes):
         lanes //= 2
     return nest._replace(lanes=lanes)
 
@@ -55,8 +65,21 @@ def emit_scan(emitter: Emitter, kernel: ScanKernel) -> None:
     across = next((var for var in outer if var.extent > 1 and kernel.place.indices[0].stride(var) == 1), None)
     lanes = lanes_for(across, emitter.target.lanes()) if across else 0
     nest = Nest(sorted(outer, key=lambda var: var is across), across, lanes)
+    # In float64 another order of the sums would show, and could make a sum of positive terms fall.
+    is_run = not across and kernel.place.indices[0].stride(along) == 1 and kernel.place.dtype != torch.float64
+    run = lanes_for(along, emitter.target.lanes()) if is_run else 0
     with nests.loops(emitter, nest, nests.shared_ranges(emitter, nest.order, {across: lanes})):
-        total = [emitter.value(const(0, kernel.value.dtype), lanes)]
-        with emitter.loop(along, (0, along.extent), carry=total):
-            total[0] = arithmetic.apply(k, "add", total[0], emitter.value(kernel.value, lanes))
-            emitter.store(kernel.place, arithmetic.cast(k, total[0], kernel.place.dtype))
+        total = [emitter.value(const(0, kernel.value.dtype), lanes or run)]
+        with emitter.loop(along, (0, along.extent), run, total):
+            terms = _running_sums(k, emitter.value(kernel.value, lanes or run), run)
+            sums = arithmetic.apply(k, "add", total[0], terms)
+            emitter.store(kernel.place, arithmetic.cast(k, sums, kernel.place.dtype))
+            total[0] = sums.shuffle([run - 1] * run) if run else sums
+
+
+def _running_sums(k: Builder, terms: Value, lanes: int) -> Value:
+    """Within one vector, by adding it to itself at shifts that double."""
+    zeros = k.constant(0, terms.type)
+    for shift in (1 << power for power in range(lanes.bit_length() - 1)):
+        terms = arithmetic.apply(k, "add", terms, zeros.shuffle(range(lanes - shift, 2 * lanes - shift), terms))
+    return terms

@@ -37,6 +37,13 @@ class _Binding(NamedTuple):
     in_range: Value | None = None  # how many are
 
 
+class Term(NamedTuple):
+    """What a pass of a reduction's loops brings to one of its totals."""
+
+    total: int
+    factors: tuple[Scalar, ...]  # two for a `dot`, and else one
+
+
 class Emitter:
     """Builds one kernel. It takes its team, this thread's scratch memory, and a pointer for each slot."""
 
@@ -137,6 +144,10 @@ class Emitter:
         value = self._once(scalar, scalar.vars, lambda: self._compute(scalar, own_lanes))
         return value if own_lanes == lanes else self._once((scalar, lanes), scalar.vars, lambda: value.splat(lanes))
 
+    def define(self, scalar: Scalar, value: Value) -> None:
+        """Gives an expression of the innermost open loop a value that was worked out in another way."""
+        self.builder.block.memo[scalar] = value
+
     def _compute(self, scalar: Scalar, lanes: int) -> Value:
         k = self.builder
         op = scalar.op
@@ -148,7 +159,7 @@ class Emitter:
         if op == "number":
             return arithmetic.reinterpreted(k.given(scalar.detail), scalar.dtype)
         if scalar.bound:
-            return self._reduce(scalar, lanes)
+            return self.reduce_together(scalar, [Term(0, scalar.args)], scalar.bound, lanes)[0]
         if op == "and" and lanes and self._is_range_test(scalar):
             return self._signs(scalar, lanes) >= 0
         if op in ("index", "nonneg"):
@@ -322,42 +333,50 @@ class Emitter:
 
     # Reductions
 
-    def _reduce(self, scalar: Scalar, lanes: int) -> Value:
-        """Inside a vectorised loop each lane has its own total. Elsewhere the reduction vectorises itself."""
-        k = self.builder
-        kind = scalar.detail[0]
-        order = costs.by_locality(scalar.bound, scalar.args)
-        order, width = (order, lanes) if lanes else self._vectorised(scalar, order)
-        chain = volume(order) // (1 if lanes else width or 1)
-        long_sum = kind == "add" and scalar.dtype == torch.float32 and not known_at_most(chain, _LONGEST_FLOAT32_SUM)
-        dtype = torch.float64 if long_sum else scalar.dtype
+    def reduce_together(
+        self, model: Scalar, terms: Sequence[Term], variables: Sequence[Var], lanes: int
+    ) -> list[Value]:
+        """Several totals of the kind and dtype of `model`, in one nest of loops.
 
-        def fold(remaining: list[Var], first: Value) -> Value:
+        Inside a vectorised loop each lane has its own. Elsewhere the reduction vectorises itself.
+        """
+        k = self.builder
+        kind = model.detail[0]
+        count = 1 + max(term.total for term in terms)
+        order = costs.by_locality(variables, terms[0].factors)
+        order, width = (order, lanes) if lanes else self._vectorised(terms[0].factors, order, is_alone=count == 1)
+        chain = volume(model.bound) // (1 if lanes else width or 1)
+        long_sum = kind == "add" and model.dtype == torch.float32 and not known_at_most(chain, _LONGEST_FLOAT32_SUM)
+        dtype = torch.float64 if long_sum else model.dtype
+
+        def fold(remaining: list[Var], firsts: list[Value]) -> list[Value]:
+            totals = firsts.copy()
             if not remaining:
-                return _accumulated(k, kind, first, *(self.value(arg.to(dtype), width) for arg in scalar.args))
+                for at, factors in terms:
+                    totals[at] = _accumulated(k, kind, totals[at], *(self.value(x.to(dtype), width) for x in factors))
+                return totals
             var, *inner = remaining
             own_width = 0 if lanes or inner else width
-            total = [first]
             for within, is_whole in self.peeled(var, (0, var.extent), own_width):
-                with self.loop(var, within, own_width, total, is_whole):
-                    updated = fold(inner, total[0])
+                with self.loop(var, within, own_width, totals, is_whole):
                     mask = self._bindings[var].mask
-                    total[0] = updated if mask is None else k.select(mask, updated, total[0])
-            return total[0]
+                    pairs = zip(fold(inner, totals), totals)
+                    totals[:] = [new if mask is None else k.select(mask, new, old) for new, old in pairs]
+            return totals
 
-        result = fold(order, self.value(identity(kind, dtype), width))
+        results = fold(order, [self.value(identity(kind, dtype), width)] * count)
         if width != lanes:
-            result = arithmetic.fold_lanes(k, kind, result)
-        return result.to(scalar.dtype) if long_sum else result
+            results = [arithmetic.fold_lanes(k, kind, result) for result in results]
+        return [result.to(model.dtype) for result in results] if long_sum else results
 
-    def _vectorised(self, reduction: Scalar, order: list[Var]) -> tuple[list[Var], int]:
+    def _vectorised(self, factors: Sequence[Scalar], order: list[Var], is_alone: bool) -> tuple[list[Var], int]:
         """The order with the cheapest loop to vectorise innermost, and its lanes."""
         native = self.target.lanes()
-        along = min(reversed(order), key=lambda var: costs.evaluation_cost(reduction.args, 1, var, native))
-        is_short = sum(1 for _ in costs.shallow(reduction.args)) <= _SHORT_BODY
+        along = min(reversed(order), key=lambda var: costs.evaluation_cost(factors, 1, var, native))
+        is_short = sum(1 for _ in costs.shallow(factors)) <= _SHORT_BODY
         is_long = type(along.extent) is int and along.extent >= 8 * native
         unrolling = 4 if is_long else 1 if type(along.extent) is int else 2
-        width = lanes_for(along, native * (unrolling if is_short else 1))
+        width = lanes_for(along, native * (unrolling if is_short and is_alone else 1))
         return [*(var for var in order if var is not along), along], width
 
 

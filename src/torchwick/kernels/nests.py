@@ -10,7 +10,7 @@ import torch
 
 from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import Scalar, working_dtype
-from torchwick.ir.sizes import typical
+from torchwick.ir.sizes import known_equal, typical
 from torchwick.kernels import costs
 from torchwick.kernels.emitter import Emitter, lanes_for
 from torchwick.kernels.ir.values import Range, Value
@@ -89,13 +89,21 @@ def _store_transposed(emitter: Emitter, nest: Nest, place: Scalar, value: Scalar
     k = emitter.builder
     lanes = nest.lanes
     square = k.stack(lanes * lanes, working_dtype(value.dtype))
+    # The processor does not foresee these walks, so each fetches what the next pass of the outer loop will need.
+    reads = [read for read in costs.shallow([value]) if read.op == "load" and read.vars == place.vars]
+    read = next((read for read in reads if known_equal(read.indices[0].stride(nest.along), 1)), None)
+    pitch = place.indices[0].stride(nest.along)
     with k.loop(*across, lanes) as start:
         block = start, k.min(start + lanes, across[1])
         with emitter.loop(nest.across, block) as line:
             square[(line - start) * lanes] = emitter.value(value, lanes)
+            if read is not None:
+                (emitter.address_of(read) + lanes).prefetch()
         k.call(square_transposer(square.type.dtype, lanes), square)
         with emitter.loop(nest.across, block, lanes), emitter.loop(nest.along, along) as line:
             emitter.store(place, (square + (line - along[0]) * lanes).load(lanes))
+            if pitch is not None:
+                (emitter.address_of(place) + k.size(pitch * lanes)).prefetch()
 
 
 def shared_ranges(emitter: Emitter, candidates: Sequence[Var], steps: Mapping[Var | None, int]) -> Ranges:

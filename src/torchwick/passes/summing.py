@@ -12,6 +12,7 @@ from torchwick.ops.table import aten
 
 _SUM_OVER = aten.sum.dim_IntList
 _SHORTEST_PART = 4096
+_SHORTEST_ROW = 512
 _FEWEST_PARTS = 16
 _MOST_PARTS = 1024
 
@@ -31,7 +32,11 @@ class SumsInParts:
         if parts < _FEWEST_PARTS:
             return self.below.handle(op, args, kwargs)
         x = self.below.handle(aten.permute.default, (x, type.order), {})
-        x = self.below.handle(aten.view.default, (x, [parts, -1]), {})
-        x = self.below.handle(_SUM_OVER, (x, [1]), {"dtype": torch.float64})
+        # Whole dimensions are kept where they can be, or an operand that is broadcast would be read by remainders.
+        shape = x.tensor_type.shape
+        outer = next(count for count in range(len(shape) + 1) if math.prod(shape[:count]) >= _FEWEST_PARTS)
+        if math.prod(shape[outer:]) < _SHORTEST_ROW:
+            x, outer = self.below.handle(aten.view.default, (x, [parts, -1]), {}), 1
+        x = self.below.handle(_SUM_OVER, (x, list(range(outer, x.tensor_type.ndim))), {"dtype": torch.float64})
         total = self.below.handle(op, (x, *args[1:]), kwargs)
         return self.below.handle(aten._to_copy.default, (total,), {"dtype": type.dtype})

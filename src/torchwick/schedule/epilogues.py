@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torchwick.ir.graph import Node, Value
 from torchwick.ir.scalar import FLOATS
-from torchwick.ir.sizes import known_equal
+from torchwick.ir.sizes import known_at_most, known_equal, typical
 from torchwick.ir.types import TensorType, dense_strides
-from torchwick.ops.correlation import matrix_sizes
+from torchwick.ops.correlation import correlate, matrix_sizes
 from torchwick.ops.packed import packed_product
 from torchwick.ops.table import PRIMITIVES, Kind, aten
 from torchwick.ops.winograd import winograd
@@ -18,6 +18,8 @@ from torchwick.schedule.partition import Partition
 from torchwick.schedule.views import Roots
 
 _LONGEST_EPILOGUE = 24
+_FEW_CHANNELS = 8
+_SHORTEST_ROW = 12
 
 CHANNELS_LAST = packed_product, winograd  # their kernels read both operands from memory, as their types have them
 
@@ -36,8 +38,17 @@ def is_tiled(node: Node) -> bool:
     result = node.result.type
     if result.dtype not in FLOATS or not all(value.type.numel for value in node.inputs):
         return False
+    if node.op is correlate and _has_few_channels(node):
+        return False
     is_outer_product = node.op is aten.mm.default and known_equal(node.args[0].type.shape[1], 1)
     return not is_outer_product and all(size > 1 for size in matrix_sizes(node.op, result, node.args))
+
+
+def _has_few_channels(convolution: Node) -> bool:
+    """Too few in a group to repay packing its pixels. Without that, vectors need long rows of an image."""
+    result = convolution.result.type
+    has_rows = not convolution.args[-1] and typical(result.shape[-1]) >= _SHORTEST_ROW
+    return known_at_most(matrix_sizes(correlate, result, convolution.args)[0], _FEW_CHANNELS if has_rows else 2)
 
 
 def find_epilogues(partition: Partition, roots: Roots) -> dict[Value, Epilogue]:

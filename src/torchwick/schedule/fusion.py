@@ -16,7 +16,7 @@ import torch
 from torchwick.ir.graph import Node, Value, map_leaves
 from torchwick.ir.index import ZERO, Point, Var, combine, locate, volume
 from torchwick.ir.scalar import Scalar, load, working_dtype
-from torchwick.ir.sizes import known_equal, typical
+from torchwick.ir.sizes import known_at_most, known_equal, typical
 from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.ops import bits, primitives
 from torchwick.ops.attention import AttentionVJP
@@ -42,6 +42,8 @@ from torchwick.schedule.views import Roots, point_in_root
 _MOST_READS = 3  # a norm's passes over its row
 _MOST_INLINED = 48
 _MOST_FOR_ONE_THREAD = 50_000  # elements
+_LARGEST_PADDED_COPY = 2_000_000  # bytes
+_SMALL_WINDOW = 9  # taps
 _MOST_INLINED_PARTS = 3  # of a concatenation, each of which is evaluated, masked, at every point
 
 # Stands for the flag that is true while every check has held.
@@ -154,6 +156,8 @@ class Fusion:
             return not any(_is_convolved(*read) for read in reads) or not _converts(node)
         if any(reader is not plan for reader, _ in reads) or isinstance(plan.kernel, Attention):
             return False
+        if node.op is aten.constant_pad_nd.default and _is_cheaper_masked(value, *reads[0]):
+            return True
         if node.op is aten.cat.default and len(node.inputs) > _MOST_INLINED_PARTS:
             return False
         if kind is Kind.POINTWISE and known_equal(value.type.numel, 1):
@@ -187,8 +191,8 @@ class Fusion:
             return
         copy, write = self._copies[value]
         for reader, read in reads:
-            in_step = reader is write and isinstance(write.kernel, Loops) and read.indices == write.kernel.place.indices
-            if reader is not copy and not in_step and self._backwards[reader] <= self._backwards[write]:
+            is_safe = reader is write and isinstance(write.kernel, Loops) and _is_unwritten(read, write.kernel.place)
+            if reader is not copy and not is_safe and self._backwards[reader] <= self._backwards[write]:
                 return
         self.homes[value] = copy.kernel.place.detail[0]
 
@@ -341,6 +345,19 @@ class Fusion:
             elif scalar.bound:
                 around = frozenset(var for var in (*scalar.vars, *scalar.bound) if var.extent > 1)
                 plan.enclosing.update(dict.fromkeys(scalar.bound, around))
+
+
+def _is_unwritten(read: Scalar, place: Scalar) -> bool:
+    """Whether a kernel that stores at `place` finds the old contents at `read`: it is that very element, or outside."""
+    pairs = (*zip(read.indices, place.indices), *zip(place.indices, read.indices))
+    return read.indices == place.indices or any(known_at_most(one.high + 1, other.low) for one, other in pairs)
+
+
+def _is_cheaper_masked(padded: Value, reader: KernelPlan, read: Scalar) -> bool:
+    """A padded copy that outgrows the cache takes as long as a small window does."""
+    count = typical(padded.type.numel)
+    is_large = count * padded.type.dtype.itemsize > _LARGEST_PADDED_COPY
+    return is_large and isinstance(reader.kernel, Loops) and typical(volume(read.vars)) <= _SMALL_WINDOW * count
 
 
 def _only_moves(node: Node) -> bool:

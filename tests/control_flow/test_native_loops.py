@@ -10,6 +10,8 @@ from torch import nn
 
 import torchwick
 from torchwick.llvm import loops
+from torchwick.schedule import pipeline
+from torchwick.schedule.kernels import Matmul
 
 
 @pytest.fixture
@@ -222,3 +224,68 @@ def test_a_branch_that_is_not_taken_cannot_fail_or_be_seen():
         assert_same(got := compiled(x, place), pick(x, place))
         assert got[1].data_ptr() == got[2].data_ptr()
     assert_compiled(compiled, compiles=1, native=True)
+
+
+def costly_sides(weight, table, h, xs):
+    def step(h, x):
+        def even():
+            return (h @ weight).tanh() @ weight
+
+        def odd():
+            inner = torchwick.cond(h.sum() > 0, lambda: h.softmax(-1) @ weight.T, lambda: table[x // 2] + h @ weight)
+            return inner.sin()
+
+        h = torchwick.cond(x % 2 == 0, even, odd)
+        return h, h.sum(1)
+
+    return torchwick.scan(step, h, xs)
+
+
+@pytest.mark.parametrize("width", [8, 300])
+def test_a_loop_with_costly_branches_is_native(width, native_runs):
+    operands = torch.randn(width, width) / width**0.5, torch.randn(5, width), torch.randn(40, width)
+    steps = torch.tensor([[1], [100], [3], [5], [-200], [7], [9], [0]])  # the even ones would be out of range
+    check_native(costly_sides, *operands, steps, atol=1e-3, rtol=1e-3)
+    assert native_runs == [8, 8]
+
+
+def test_only_the_side_that_is_taken_is_checked():
+    def pick(x, index, test):
+        return torchwick.cond(test, lambda: x[index].cumsum(0), lambda: x[:2].flip(0))
+
+    compiled = torchwick.compile(pick)
+    x, outside = torch.randn(5), torch.tensor([1, 7])
+    assert_same(compiled(x, outside, torch.tensor(False)), x[:2].flip(0))
+    assert_compiled(compiled, native=True)
+    with pytest.raises(IndexError):
+        compiled(x, outside, torch.tensor(True))
+
+
+def test_the_kernels_of_the_other_side_are_skipped(monkeypatch):
+    plans, schedule = [], pipeline.schedule
+    monkeypatch.setattr(pipeline, "schedule", lambda *args: plans.append(schedule(*args)) or plans[-1])
+    monkeypatch.setenv("TORCHWICK_CACHE_MB", "0")
+    x, weight = torch.ones(20, 200), torch.ones(200, 200).triu()
+    check_native(lambda x: torchwick.cond(x.sum() > 0, lambda: x @ weight, lambda: x @ weight.T), x)
+    products = [launch for launch in plans[0].launches if isinstance(launch.kernel, Matmul)]
+    assert [[holds for _, holds in launch.conditions] for launch in products] == [[True], [False]]
+
+
+def spring(position, speed, stiffness, unused, steps):
+    def step(position, speed, left):
+        return position + speed / 10, speed - (stiffness * position).sin() / 10, left - 1
+
+    return torchwick.while_loop(lambda position, speed, left: left > 0, step, (position, speed, steps))[0] * 2
+
+
+def test_the_gradient_of_a_while_loop_is_native(native_runs):
+    compiled = torchwick.compile(spring, fullgraph=True)
+    operands = [torch.randn(5, requires_grad=True) for _ in range(4)]
+    for steps in (6, 0, 1, 2, 3, 50):
+        got, want = (
+            torch.autograd.grad(function(*operands, torch.tensor(steps)).square().sum(), operands, allow_unused=True)
+            for function in (compiled, spring)
+        )
+        assert_same(got, want, atol=1e-4, rtol=1e-4)
+    assert_compiled(compiled, compiles=1, native=True)
+    assert native_runs[-4:] == [50, 50, 50, 49]

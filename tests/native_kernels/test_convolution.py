@@ -161,3 +161,30 @@ def test_the_primitives_also_run_on_pytorchs_kernels(transposed):
     graph = torchwick.make_graph(run, decompositions={op: DECOMPOSITIONS[op] for op in INTERNAL})(*arguments)
     assert {"torchwick.interleave", "torchwick.route"} <= set(graph.ops())
     assert_same(graph(*arguments), run(*arguments))
+
+
+THIN_LAYERS = {
+    "7x7 depthwise": ((1, 9, 23, 29), (9, 1, 7, 7), 1, 3, 1, 9),
+    "strided depthwise": ((2, 20, 37, 40), (20, 1, 3, 3), 2, 1, 1, 20),
+    "dilated depthwise": ((2, 12, 19, 19), (12, 1, 5, 5), 1, 4, 2, 12),
+    "too large to pad": ((1, 9, 250, 250), (9, 1, 3, 3), 2, 1, 1, 9),
+    "three channels": ((2, 5, 13, 21), (3, 5, 3, 3), 1, 1, 1, 1),
+    "small groups": ((2, 8, 11, 35), (8, 2, 3, 3), 1, 1, 1, 4),
+}
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last])
+@cases("layer", THIN_LAYERS)
+def test_thin_convolutions(layer, format):
+    image, kernel, *settings = layer
+    x = whole_numbers(*image).contiguous(memory_format=format)
+    check_native(with_gradients(*settings, rank=2), x, whole_numbers(*kernel), whole_numbers(kernel[0]))
+
+
+def test_a_thin_convolution_of_any_size(each_vector_shape):
+    weight = whole_numbers(24, 1, 3, 3)
+    compiled = torchwick.compile(lambda x: F.conv2d(x, weight, padding=1, groups=24), dynamic=True)
+    for plane in ((9, 40), (2, 3), (3, 17), (70, 66)):
+        x = whole_numbers(2, 24, *plane)
+        assert_same(compiled(x), F.conv2d(x, weight, padding=1, groups=24))
+    assert_compiled(compiled, native=True)

@@ -200,3 +200,19 @@ def test_a_decision_from_pythons_random_stream_draws_once():
         seen.append([each(x) for _ in range(30)])
     assert_same(*seen)
     assert_compiled(compiled, compiles=3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_coordinates_are_stacked_in_one_kernel(count, dtype, each_vector_shape):
+    parts = torch.randint(3, (count, 5, 37)).to(dtype).unbind()
+    assert check_native(lambda *parts: torch.stack([part * parts[0] for part in parts], -1), *parts).kernels <= 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_running_sums_along_a_row(dtype, each_vector_shape):
+    check_native(lambda x: x.cumsum(-1), torch.randint(-2, 3, (3, 101)).to(dtype))
+
+
+def test_circular_padding_copies_nothing_twice():
+    assert check_native(lambda x: F.pad(x, (1, 2, 2, 1), "circular"), torch.randn(2, 3, 9, 8)).kernels <= 6

@@ -1,15 +1,15 @@
 """Gradients of control flow, for when autograd runs while a graph is captured.
 
-The backward of a branch is another branch, which rematerialises. That of a scan is more scans. That of any other loop
-runs on PyTorch's autograd.
+The backward of a branch is another branch, which rematerialises. That of a loop is more loops if all its passes do the
+same, and otherwise runs on PyTorch's autograd.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -30,6 +30,13 @@ Pull = Callable[[Callable[..., Any]], Callable[..., tuple[torch.Tensor, ...]]]
 Backward = Callable[[Any, Pull, Args, Args], Any]
 
 _FLAGS_IN_A_NUMBER = 60
+
+
+class OwnGradient(NamedTuple):
+    """Both are by the place of an operand."""
+
+    found: dict[int, torch.Tensor]
+    uses: dict[int, Any]  # whether eager gives that gradient: True, or a tensor that says
 
 
 def call_region(region: schema.TypedOp, args: Args, backward: Backward | None = None) -> tuple[Any, ...]:
@@ -112,10 +119,12 @@ class RegionFunction(hooks.SelfRecording):
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
         grads = tuple(grads[place] for place in arrived)
         is_recorded = dispatcher.innermost() is not None
-        if is_recorded and not torch.is_grad_enabled() and getattr(ctx.region, "has_own_gradient", False):
-            own = ctx.region.gradients(args, wanted, dict(zip(arrived, grads)))
-            ctx.used = _as_flags([position in own for position in wanted]) if ctx.reports_use else None
-            return None, None, None, *(own.get(place) if place in wanted else None for place in range(len(args)))
+        has_own = is_recorded and not torch.is_grad_enabled() and getattr(ctx.region, "has_own_gradient", False)
+        if has_own and (own := ctx.region.gradients(args, wanted, dict(zip(arrived, grads)))):
+            uses = [own.uses.get(position, False) for position in wanted]
+            ctx.used = _as_flags(uses) if ctx.reports_use else None
+            open_edges = {edge for edge, use in enumerate(uses) if type(use) is not bool}
+            return _by_position(ctx, wanted, list(map(own.found.get, wanted)), open_edges)
         saves = list[bool]()
         doubtful = set[int]()
 
@@ -142,10 +151,15 @@ class RegionFunction(hooks.SelfRecording):
             doubtful.update(range(len(wanted)))
             found = RegionGradient(ctx.region, pull(ctx.region.run), wanted, ctx.reports_use)(ctx.state, *args, *grads)
         ctx.used = found[-1] if ctx.reports_use else None
-        by_position = dict(zip(wanted, found))
-        for edge in _unused(ctx.used, sorted(doubtful & ctx.decisive)):
-            del by_position[wanted[edge]]
-        return None, None, None, *(by_position.get(position) for position in range(len(args)))
+        return _by_position(ctx, wanted, found, doubtful)
+
+
+def _by_position(ctx: Any, wanted: list[int], found: Sequence[Any], doubtful: set[int]) -> tuple[Any, ...]:
+    """What `backward` returns. The `doubtful` edges may have got a filler."""
+    gradients = dict(zip(wanted, found))
+    for edge in _unused(ctx.used, sorted(doubtful & ctx.decisive)):
+        del gradients[wanted[edge]]
+    return None, None, None, *map(gradients.get, range(len(ctx.numbers)))
 
 
 def _unused(flags: torch.Tensor, edges: list[int]) -> Iterator[int]:

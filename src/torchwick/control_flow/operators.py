@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from torchwick.autograd.regions import Pull, call_region
+from torchwick.autograd.regions import OwnGradient, Pull, call_region
 from torchwick.control_flow.agreement import Side, is_laid_out_as, require_agreement, restrided
 from torchwick.control_flow.scan_gradient import Gradients, scan_gradients
+from torchwick.control_flow.while_gradient import Operators, while_gradients
 from torchwick.dispatch import dispatcher, schema
 from torchwick.dispatch.dispatcher import Layer
 from torchwick.dispatch.handler import Args
@@ -116,16 +117,20 @@ class ControlFlowOp(schema.TypedOp):
 
     @property
     def has_own_gradient(self) -> bool:
-        """For a scan whose every step does the same. In any other, which gradients are used depends on the run."""
-        if not isinstance(self.regions, Scan) or self.behaviour.is_random or self.behaviour.writes:
+        """For a loop whose every pass does the same. In any other, which gradients are used depends on the run."""
+        if not isinstance(self.regions, Scan | WhileLoop) or self.behaviour.is_random or self.behaviour.writes:
             return False
         return not any(node.subgraphs for node in self.regions.body.nodes)
 
-    def gradients(self, args: Args, wanted: list[int], grads: Gradients) -> Gradients:
-        assert isinstance(self.regions, Scan)
-        tracked = tracked_results(self, [place in wanted for place in range(len(args))])[: self.regions.carried]
-        in_any_step = {*wanted, *(place for place, state in enumerate(tracked) if state is not False)}
-        return scan_gradients(scan, self.regions, self.runners[0], args, sorted(in_any_step), grads)
+    def gradients(self, args: Args, wanted: list[int], grads: Gradients) -> OwnGradient | None:
+        loop = self.regions
+        assert isinstance(loop, Scan | WhileLoop)
+        tracked = tracked_results(self, [place in wanted for place in range(len(args))])[: loop.carried]
+        in_any_pass = sorted({*wanted, *(place for place, state in enumerate(tracked) if state is not False)})
+        if isinstance(loop, WhileLoop):
+            return while_gradients(Operators(cond, while_loop, scan), loop, self.runners, args, in_any_pass, grads)
+        found = scan_gradients(scan, loop, self.runners[0], args, in_any_pass, grads)
+        return OwnGradient(found, dict.fromkeys(found, True))
 
     def _run(self, *args: Any) -> Any:
         return invoke(self.regions, self.runners, *args)

@@ -17,7 +17,7 @@ from torchwick.ir import symbolic
 from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import type_of
-from torchwick.ir.types import TensorType
+from torchwick.ir.types import CPU, TensorType
 from torchwick.ops import primitives
 
 REMEDY = "Capture it again with inputs like these, or use torchwick.cond for a branch that may go either way."
@@ -103,10 +103,8 @@ class ReplayWriter:
                 cause = f"`{node.op}` must give at least {symbol.bounds[0]}"
                 self._require(f"{symbol} >= {symbol.bounds[0]}", _failure(cause, node.location))
         for value in node.outputs:
-            if exact and value.type.is_symbolic:
+            if exact:
                 self._match_type(value, _failure(f"`{node.op}` gave {value.type}, and now gives {{}}", node.location))
-            elif exact:
-                self.call(_require_type, self.names[value], self._constant(value.type))
             elif sized:
                 self._match_sizes(value, _failure(f"`{node.op}` gave {value.type}, and now gives {{}}", node.location))
                 self._bind_strides(value)
@@ -156,7 +154,16 @@ class ReplayWriter:
                 self._require(f"{stride} >= {stride.bounds[0]}", fail, name)
         sizes = ", ".join(tuple_of(map(repr, part)) for part in (type.shape, type.strides))
         expected = f"{self._constant(type._replace(offset=0))}.viewed({sizes})"
-        self._require(f"{self._constant(_has_type)}({name}, {expected})", fail, name)
+        self._require(f"{self._plainly_has_type(value)} or {self._constant(_has_type)}({name}, {expected})", fail, name)
+
+    def _plainly_has_type(self, value: Value) -> str:
+        """A quick test that most results pass. Their sizes are known to be right."""
+        name, type = self.names[value], value.type
+        if type.device != CPU or type.layout is not torch.strided or type.conj or type.neg:
+            return "False"
+        kind = f"{name}.dtype is {self._constant(type.dtype)} and {name}.layout is {self._constant(type.layout)}"
+        flags = f"{name}.is_cpu and not {name}.is_conj() and not {name}.is_neg()"
+        return f"({kind} and {flags} and {name}.stride() == {tuple_of(map(repr, type.strides))})"
 
     def _bind_strides(self, value: Value) -> list[int]:
         """Gives the dimensions whose strides were known already."""
@@ -226,9 +233,3 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return True
     needed = (int(tensor.storage_offset()) + TensorType.of(tensor).span) * tensor.itemsize
     return bool(torch_private.read_only_address(tensor)) and tensor.untyped_storage().nbytes() >= needed
-
-
-def _require_type(tensor: torch.Tensor, type: TensorType) -> None:
-    """Later steps were planned for this type, and native ones would read outside the tensor if it had another."""
-    if not _has_type(tensor, type):
-        raise RuntimeError(f"an op returned {TensorType.of(tensor, type.offset)} where {type} was expected")

@@ -41,6 +41,8 @@ class Scalar(metaclass=Interned):
     load      (source, point): an element of a tensor or, once scheduled, a cell of a buffer. Its arg is its mask.
     reduce    (kind, variables); `dot` is a sum of products that keeps its two factors apart
     packed    bits: a `dot`'s factor that is narrow weights. Its args are loads of the start of what they are stored in.
+    choose    none: a `where`, of whose sides only the one that is taken must mean anything
+    tuple     none: what a kernel stores in neighbouring cells, from its place on
     stored    none: it is its first arg, which is also stored where its second, a load, points
     library   the name of a function of the C math library. See `or_library`.
     """

@@ -48,10 +48,10 @@ def evaluation_cost(expressions: Sequence[Scalar], passes: int, along: Var | Non
     return total
 
 
-def store_cost(place: Scalar, passes: int, along: Var | None, transposed: bool) -> float:
+def store_cost(place: Scalar, value: Scalar, passes: int, along: Var | None, transposed: bool) -> float:
     if along is None:
         return passes
-    if place.indices[0].stride(along) == 1:
+    if place.indices[0].stride(along) == (len(value.args) if value.op == "tuple" else 1):
         return 0
     return passes * (_TRANSPOSED_ELEMENT if transposed else _SCATTERED_ELEMENT)
 

@@ -166,7 +166,7 @@ class Emitter:
             number = self.index(scalar.detail, lanes, _index_dtype(scalar.detail, lanes))
             return number.to(torch.int64) if op == "index" else number >= 0
         operands = [self.value(arg, lanes) for arg in scalar.args]
-        if op == "where":
+        if op in ("where", "choose"):
             return k.select(*operands)  # type: ignore[no-any-return]
         if op == "cast":
             return arithmetic.cast(k, operands[0], scalar.dtype)
@@ -301,6 +301,9 @@ class Emitter:
     def store(self, place: Scalar, value: Scalar | Value) -> None:
         """Stores from within the innermost open loop."""
         k = self.builder
+        if isinstance(value, Scalar) and value.op == "tuple":
+            self._store_neighbours(place, value.args)
+            return
         lanes = self._lanes(place.vars)
         stored = self._for_memory(value, place.dtype, lanes)
         if (along := self._vector_var(place.vars)) is None:
@@ -322,6 +325,19 @@ class Emitter:
                 target.store(stored)
             with k.when(binding.in_range.ne(lanes)):
                 spans.store_first(k, target, stored, binding.in_range)
+
+    def _store_neighbours(self, place: Scalar, values: Sequence[Scalar]) -> None:
+        source, (address,) = place.detail
+        along = self._vector_var(place.vars)
+        if along is None or not known_equal(address.stride(along), len(values)):
+            for offset, value in enumerate(values):
+                self.store(cell(source, address + offset, place.dtype), value)
+            return
+        binding = self._bindings[along]
+        vector = spans.interleaved([self._for_memory(value, place.dtype, binding.lanes) for value in values])
+        count = binding.in_range
+        mask = None if count is None else self.builder.first_lanes(count * len(values), vector.type.lanes)
+        self.address_of(place).store(vector, mask)
 
     def _for_memory(self, value: Scalar | Value, dtype: torch.dtype, lanes: int) -> Value:
         """LLVM does not see that rounding to bfloat16 again changes nothing."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torchwick.host.target import Target
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.types import Size
+from torchwick.kernels.compaction import emit_compaction
 from torchwick.kernels.elementwise import emit_loops, emit_scan
 from torchwick.kernels.emitter import Emitter
 from torchwick.kernels.ir.statements import Function
@@ -14,6 +15,7 @@ from torchwick.kernels.scatter import emit_scatter
 from torchwick.schedule.kernels import (
     AttentionBackward,
     AttentionForward,
+    Compaction,
     Kernel,
     Loops,
     Matmul,
@@ -47,6 +49,8 @@ def _emit(emitter: Emitter, kernel: Kernel) -> None:
             emit_loops(emitter, kernel)
         case ScanKernel():
             emit_scan(emitter, kernel)
+        case Compaction():
+            emit_compaction(emitter, kernel)
         case Scatter():
             emit_scatter(emitter, kernel)
         case Quantize():

@@ -47,7 +47,7 @@ def plan_nest(variables: Sequence[Var], place: Scalar, value: Scalar, lanes: int
         return contiguous if transposable and along not in (None, contiguous) and typical(along.extent) >= 4 else None
 
     def cost(along: Var | None) -> float:
-        stores = costs.store_cost(place, passes, along, across(along) is not None)
+        stores = costs.store_cost(place, value, passes, along, across(along) is not None)
         return stores + costs.evaluation_cost([value], passes, along, lanes)
 
     order = costs.by_locality(variables, [place, value])

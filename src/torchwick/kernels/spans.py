@@ -69,6 +69,15 @@ def store_span(first: Value, offsets: list[int], vector: Value, cells: Value) ->
     )
 
 
+def interleaved(vectors: list[Value]) -> Value:
+    """Of two to four vectors, the first lane of each, then the second of each, and so on."""
+    lanes = vectors[0].type.lanes
+    first, second, *rest = vectors
+    if rest:
+        first, second = first.shuffle(range(2 * lanes), second), rest[0].shuffle(range(2 * lanes), rest[-1])
+    return first.shuffle([part * lanes + lane for lane in range(lanes) for part in range(len(vectors))], second)
+
+
 def store_first(k: Builder, target: Value, vector: Value, count: Integer) -> None:
     """Through the stack, one cell at a time. Without mask registers, that beats a masked store."""
     cells = k.stack(vector.type.lanes, vector.type.dtype)

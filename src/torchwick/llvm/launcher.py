@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -218,6 +218,13 @@ class Launcher:
                 return table.flag_in(words)
             return words[table.workspace].bits_as(BYTES) if which == ARENA else address(int(which))
 
+        def all_hold(conditions: Sequence[tuple[tuple[int | str, int], bool]]) -> Condition:
+            so_far: Condition = True
+            for (which, offset), wanted in conditions:
+                cell = (base(which) + offset).load()
+                so_far = both(so_far, cell.ne(0) if wanted else cell.eq(0))
+            return so_far
+
         def read_clock(position: int) -> None:
             if self._is_timed:
                 self._barrier(k)
@@ -242,7 +249,8 @@ class Launcher:
             was_shared = is_shared
             read_clock(position)
             # Those that write to an input come last, so every check has run by then.
-            with k.when(either(is_shared, is_first)), k.when(not launch.writes_input or base(FLAG).load().ne(0)):
+            conditions = [*launch.conditions, *[((FLAG, 0), True)] * launch.writes_input]
+            with k.when(either(is_shared, is_first)), k.when(all_hold(conditions)):
                 counters = first_counters.pointing_to(torch.int64) + position
                 buffers = [base(which) + offset for which, offset in launch.arguments]
                 k.call(

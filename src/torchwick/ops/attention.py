@@ -19,6 +19,8 @@ class Scoring(NamedTuple):
     """A query's weights are the softmax over `key` of (`scale` * dot of `queries` and `keys`, plus `bias`).
 
     Dropout zeroes the weights that it does not `keep`, and multiplies the others by `dropout_scale`.
+
+    With `is_seen`, only the keys for which that holds count. `bias` is then the whole logit, and holds the `dot`.
     """
 
     key: Var
@@ -29,6 +31,7 @@ class Scoring(NamedTuple):
     causal: bool
     keep: Scalar | None = None
     dropout_scale: float = 1.0
+    is_seen: Scalar | None = None
 
 
 class Attending(NamedTuple):

@@ -12,8 +12,9 @@ import torch
 from torchwick.errors import GuardFailed
 from torchwick.host import torch_private
 from torchwick.ir.graph import leaves
+from torchwick.ir.scalar import Scalar
 from torchwick.ir.types import Size, TensorType
-from torchwick.ops.table import Call, Kind, aten, composite, primitive, require
+from torchwick.ops.table import At, Call, Kind, Operand, aten, composite, primitive, require
 from torchwick.ops.views import alias, view
 
 
@@ -139,6 +140,12 @@ def check(holds: torch.Tensor) -> None:
         raise RuntimeError("a check on the data failed")
 
 
+@PrimitiveOp
+def choose(test: torch.Tensor, then: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+    """`where`, on a test of one element. Native code need not compute the side that is not taken."""
+    return torch.where(test, then, otherwise)
+
+
 @opaque_op
 def expect(value: Any, read: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Python took `value` from a tensor while the graph was captured, and the rest of the graph depends on it."""
@@ -168,6 +175,17 @@ class Overwrite:
     @staticmethod
     def rule(call: Call, x: TensorType, *where: Any) -> TensorType:
         return x._replace(offset=0)
+
+
+@primitive(choose, kind=Kind.GATHER)
+class Choose:
+    @staticmethod
+    def rule(call: Call, test: TensorType, then: TensorType, otherwise: TensorType) -> TensorType:
+        return then._replace(offset=0)
+
+    @staticmethod
+    def element(at: At, *operands: Operand) -> Scalar:
+        return Scalar("choose", at.type.dtype, tuple(operand[at.point] for operand in operands), None)
 
 
 @primitive(check, kind=Kind.EFFECT)

@@ -37,6 +37,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()  # its element holds one `dot`
     ATTENTION = enum.auto()
     SCAN = enum.auto()
+    COMPACTION = enum.auto()  # lists the positions at which its element is true
     QUANTIZE = enum.auto()  # makes one record of words from each group of its operand
     SCATTER = enum.auto()  # copies its first operand, and writes to the copy at computed positions
     EFFECT = enum.auto()  # a write or a check

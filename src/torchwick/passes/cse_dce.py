@@ -9,6 +9,9 @@ from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import Arrival, behaviour
 from torchwick.ir.graph import Graph, Node, Value, freeze, leaves, map_leaves
 from torchwick.ops import primitives
+from torchwick.ops.table import aten
+
+_COMPLEX_VIEWS = aten.view_as_complex.default, aten.view_as_real.default, aten._conj.default
 
 
 def merge_duplicates(graph: Graph) -> Graph:
@@ -50,4 +53,6 @@ def remove_unused(graph: Graph) -> Graph:
 
 def is_pure(node: Node) -> bool:
     """An op outside the table might draw random numbers or raise."""
+    if node.op in _COMPLEX_VIEWS:
+        return True
     return node.op is not primitives.check and not written_values(node) and is_covered(node)

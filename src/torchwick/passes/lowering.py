@@ -11,6 +11,7 @@ import torch
 
 from torchwick.dispatch import schema
 from torchwick.dispatch.decomposing import Lowering
+from torchwick.dispatch.dispatcher import Dispatcher, Route
 from torchwick.dispatch.early_writes import sparsely_written
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.faking import Faking
@@ -25,11 +26,13 @@ from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.printer import format_graph
 from torchwick.ir.regions import CustomBackward
 from torchwick.ir.symbolic import Symbolic, substituted
+from torchwick.ir.symint import for_torch
 from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import solve_equalities
 from torchwick.passes.complex_pairs import ComplexAsPairs
+from torchwick.passes.counting import by_counting, counted_size
 from torchwick.passes.cse_dce import merge_duplicates, remove_unused
 from torchwick.passes.decoding import SingleQueries
 from torchwick.passes.masked_writes import MaskedWrites
@@ -124,6 +127,11 @@ def _retrace(graph: Graph, written_early: set[Value]) -> Graph:
     fakes |= {value: FakeTensor.of_constant(tensor) for value, tensor in graph.constants.items()}
     for value in written_early:
         functionalizing.write_early(fakes[value])
+
+    def bind(size: Symbolic, count: torch.Tensor) -> Any:
+        tracing.record(aten._local_scalar_dense.default, (functionalizing.result(count),), size)
+        return for_torch(size)
+
     for node in map(_in_any_grad_mode, graph.nodes):
         recalling.node = node
         tracing.section = node.section
@@ -134,6 +142,9 @@ def _retrace(graph: Graph, written_early: set[Value]) -> Graph:
         args, kwargs = map_leaves(Value, fakes.__getitem__, recalling.solved(arguments))
         if isinstance(node.regions, CustomBackward):
             result: Any = [functionalizing.handle(aten.detach.default, (x,), {}) for x in args[node.regions.results]]
+        elif (size := counted_size(node)) is not None:
+            with Dispatcher(Route(top), takes_every_op=True):
+                result = by_counting(node.op, args, recalling.solved(node.result.type), functools.partial(bind, size))
         else:
             result = top.handle(node.op, args, kwargs)
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))

@@ -34,13 +34,14 @@ from torchwick.ir.types import CPU
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols, with_early_checks, withholding_guards
-from torchwick.passes.if_conversion import with_cheap_branches_inlined
+from torchwick.passes.if_conversion import with_branches_inlined
 from torchwick.passes.lowering import lower
+from torchwick.passes.sorting import settle_ties
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 
 logger = logging.getLogger("torchwick")
 
-_NOT_WORK = (primitives.check, primitives.assume, written, aten._local_scalar_dense.default)
+_NOT_WORK = (primitives.check, primitives.assume, written, settle_ties, aten._local_scalar_dense.default)
 
 
 @dataclass
@@ -131,7 +132,7 @@ def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: boo
         from torchwick.llvm.compiler import compile_graph
         from torchwick.llvm.executable import NativeCall
 
-    compiled = compile_graph(with_cheap_branches_inlined(graph), target, may_append)
+    compiled = compile_graph(with_branches_inlined(graph), target, may_append)
     for node in compiled.nodes:
         if isinstance(node.regions, ControlFlow):
             node.op = _compile_regions(node.regions, target, tally)  # the captured graph keeps its own op, for reruns
@@ -168,7 +169,7 @@ def _as_native_loop(loop: Scan | WhileLoop, op: ControlFlowOp, target: Target) -
         lowered = lower(loop.body if isinstance(loop, Scan) else loop.body_then_test())
     except Unsupported:
         return None
-    return native_loop(loop, with_cheap_branches_inlined(lowered), target, op.run)
+    return native_loop(loop, with_branches_inlined(lowered, is_in_a_loop=True), target, op.run)
 
 
 def _spans_of_inputs(graph: Graph) -> Callable[..., Sequence[int]]:

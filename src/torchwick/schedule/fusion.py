@@ -21,6 +21,7 @@ from torchwick.ir.types import Shape, Size, TensorType, dense_strides
 from torchwick.ops import bits, primitives
 from torchwick.ops.attention import AttentionVJP
 from torchwick.ops.correlation import correlate, is_depthwise_with_channels_last
+from torchwick.ops.flex_attention import attention_scores
 from torchwick.ops.scattering import IndexPut
 from torchwick.ops.table import PRIMITIVES, At, Kind, Operand, aten, replaced
 from torchwick.ops.winograd import winograd
@@ -29,6 +30,7 @@ from torchwick.schedule.kernels import (
     Attention,
     AttentionBackward,
     AttentionForward,
+    Compaction,
     Kernel,
     Loops,
     Matmul,
@@ -39,9 +41,11 @@ from torchwick.schedule.kernels import (
 from torchwick.schedule.partition import Partition
 from torchwick.schedule.views import Roots, point_in_root
 
+_NEVER_INLINED = Kind.SCAN, Kind.COMPACTION, Kind.SCATTER, Kind.EFFECT
 _MOST_READS = 3  # a norm's passes over its row
 _MOST_INLINED = 48
 _MOST_FOR_ONE_THREAD = 50_000  # elements
+_INTERLEAVED_PARTS = 2, 3, 4
 _LARGEST_PADDED_COPY = 2_000_000  # bytes
 _SMALL_WINDOW = 9  # taps
 _MOST_INLINED_PARTS = 3  # of a concatenation, each of which is evaluated, masked, at every point
@@ -97,6 +101,8 @@ class Fusion:
             if is_depthwise_with_channels_last(weight.type.shape, groups, last):
                 self.pinned.add(self._roots[weight])
                 self._buffered |= self.pinned
+        if node.op is primitives.choose:  # so that each side has kernels of its own
+            self._buffered.update(self._roots[value] for value in node.inputs)
         if node.op is primitives.check:
             place = load(STATUS, (), torch.bool)
             self._add(KernelPlan(), Loops((), place, place & self._read(node.args[0], ())))
@@ -134,6 +140,8 @@ class Fusion:
             self._add_scatter(node)
         elif PRIMITIVES[node.op].kind is Kind.QUANTIZE:
             self._add_quantize(node)
+        elif PRIMITIVES[node.op].kind is Kind.COMPACTION:
+            self._add_compaction(node)
         elif node.op is aten.cat.default:
             self._add_concatenation(node)
         else:
@@ -146,8 +154,10 @@ class Fusion:
         kind = PRIMITIVES[node.op].kind
         if plan.epilogue is not None and value in plan.epilogue.inner:
             return True
-        if value in self._epilogues or value in self._copies or kind in (Kind.SCAN, Kind.SCATTER, Kind.EFFECT):
+        if value in self._epilogues or value in self._copies or kind in _NEVER_INLINED:
             return False
+        if any(_is_in_masked_scores(*read) for read in reads):
+            return _is_elementwise(node) or (node.op is attention_scores and len(reads) == 1 and _is_own(*reads[0]))
         if not node.inputs or node.op in (aten.full_like.default, bits.unpack_bits):
             return True
         if len(reads) > _MOST_READS or any(len(reader.inlined) > _MOST_INLINED for reader, _ in reads):
@@ -266,6 +276,12 @@ class Fusion:
         member, value = self._element(plan, node.result, point)
         self._add(plan, Quantize((*variables, member), self._read(node.result, point), value, node.args[1]))
 
+    def _add_compaction(self, node: Node) -> None:
+        plan = KernelPlan()
+        along = plan.new_var(node.args[0].type.shape[0])
+        point = (along.index,)
+        self._add(plan, Compaction((along,), self._read(node.result, point), self._element(plan, node.result, point)))
+
     def _add_overwrite(self, node: Node) -> None:
         base, source, strides, offset = node.args
         region = node.result.type.viewed(source.type.shape, strides, offset)
@@ -291,6 +307,9 @@ class Fusion:
         dim = (node.args[1] if len(node.args) > 1 else 0) % whole.ndim
         start = 0
         parts = node.args[0]
+        if len(parts) in _INTERLEAVED_PARTS and node.result in self._buffered and _interleaves(parts, whole, dim):
+            self._add_interleaving(parts, node.result, dim)
+            return
         if node.result in self._appends:
             first, *parts = parts
             self._copy_last_rows(first, node.result, dim, self._appends[node.result].copied)
@@ -300,6 +319,13 @@ class Fusion:
                 region = whole.viewed(part.type.shape, whole.strides, start * whole.strides[dim])
                 self._copy(KernelPlan(), part, node.result, region)
                 start += part.type.shape[dim]
+
+    def _add_interleaving(self, parts: list[Value], result: Value, dim: int) -> None:
+        plan = KernelPlan()
+        self.pinned.add(result)
+        variables, point = plan.span(replaced(result.type.shape, dim, 1))
+        cells = tuple(self._read(part, point).to(result.type.dtype) for part in parts)
+        self._add(plan, Loops(variables, self._read(result, point), Scalar("tuple", result.type.dtype, cells, None)))
 
     def _copy_last_rows(self, source: Value, target: Value, dim: int, count: Size) -> None:
         plan = KernelPlan()
@@ -358,6 +384,31 @@ def _is_cheaper_masked(padded: Value, reader: KernelPlan, read: Scalar) -> bool:
     count = typical(padded.type.numel)
     is_large = count * padded.type.dtype.itemsize > _LARGEST_PADDED_COPY
     return is_large and isinstance(reader.kernel, Loops) and typical(volume(read.vars)) <= _SMALL_WINDOW * count
+
+
+def _is_in_masked_scores(plan: KernelPlan, read: Scalar) -> bool:
+    """Such a value is as large as the scores, which are never held whole."""
+    kernel = plan.kernel
+    return (
+        isinstance(kernel, Attention) and kernel.is_seen is not None and {kernel.variables[2], kernel.key} <= read.vars
+    )
+
+
+def _is_own(plan: KernelPlan, read: Scalar) -> bool:
+    """Whether it is the very score that the kernel has just made."""
+    assert isinstance(plan.kernel, Attention)
+    variables = (*plan.kernel.variables[:3], plan.kernel.key)
+    return all(index is var.index or known_equal(var.extent, 1) for index, var in zip(read.indices, variables))
+
+
+def _is_elementwise(node: Node) -> bool:
+    return PRIMITIVES[node.op].kind in (Kind.POINTWISE, Kind.GATHER) and node.op is not aten.cat.default
+
+
+def _interleaves(parts: list[Value], whole: TensorType, dim: int) -> bool:
+    """Whether the parts of a concatenation take turns in memory, as coordinates do."""
+    shape = replaced(whole.shape, dim, 1)
+    return known_equal(whole.strides[dim], 1) and all(known_equal(part.type.shape, shape) for part in parts)
 
 
 def _only_moves(node: Node) -> bool:

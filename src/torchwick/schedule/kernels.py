@@ -60,6 +60,12 @@ class ScanKernel(Kernel):
     serial_loops = 1
 
 
+class Compaction(Kernel):
+    """Stores, from `place` on, the values of its one variable at which `value` holds. Their count goes past its end."""
+
+    serial_loops = 1
+
+
 @dataclass(frozen=True)
 class Scatter(Kernel):
     """`place` comes from data. The first `ordered` variables may come to one place twice."""
@@ -127,6 +133,7 @@ class Attention(Kernel):
     causal: bool
     keep: Scalar | None
     dropout_scale: float
+    is_seen: Scalar | None
 
     @property
     def work(self) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchwick.host.target import Target
 from torchwick.ir.graph import Value
+from torchwick.ops.primitives import choose
 from torchwick.schedule.binding import assign_slots, collapse, inline
 from torchwick.schedule.fusion import STATUS, Fusion
 from torchwick.schedule.in_place import shared_buffers, tied_to_the_caller, written_in_place
@@ -16,6 +18,7 @@ from torchwick.schedule.memory import plan_arena
 from torchwick.schedule.merging import merged, with_narrow_copies_merged
 from torchwick.schedule.ordering import freeing_early
 from torchwick.schedule.partition import Partition
+from torchwick.schedule.predication import conditions_of
 from torchwick.schedule.steps import Step
 from torchwick.schedule.views import Roots
 
@@ -33,6 +36,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     arguments: list[Argument]
     writes_input: bool
+    conditions: list[tuple[Argument, bool]]  # it is skipped unless each of these bools has that value
 
 
 @dataclass
@@ -71,11 +75,16 @@ def schedule(partition: Partition, roots: Roots, target: Target) -> Schedule:
     collapsed: dict[Kernel, Kernel] = {
         kernel: collapse(kernel) for kernel in {kernel for kernel, _ in bound} if isinstance(kernel, Loops)
     }
+
+    def argument(value: Value, offset: int) -> Argument:
+        return Argument(places[value].base, places[value].offset + offset * value.type.dtype.itemsize)
+
+    has_choices = any(node.op is choose for node in partition.nodes)
     launches = []
-    for step, (kernel, pointers) in zip(steps, bound):
-        arguments = [
-            Argument(places[value].base, places[value].offset + offset * value.type.dtype.itemsize)
-            for value, offset in pointers
-        ]
-        launches.append(Launch(collapsed.get(kernel, kernel), arguments, step.writes_input))
+    for step, (kernel, pointers), conditions in zip(
+        steps, bound, conditions_of(steps, outside) if has_choices else itertools.repeat(())
+    ):
+        tests = [(argument(test.detail[0], test.indices[0].constant), holds) for test, holds in conditions]
+        arguments = [argument(*pointer) for pointer in pointers]
+        launches.append(Launch(collapsed.get(kernel, kernel), arguments, step.writes_input, sorted(tests, key=repr)))
     return Schedule(launches, tensors, arena_bytes, steps)

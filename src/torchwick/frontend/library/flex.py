@@ -1,7 +1,4 @@
-"""`flex_attention`. Where its `score_mod` only adds to a score or masks it, that is a bias for the attention kernel.
-
-Any other gets the scores as a tensor.
-"""
+"""`flex_attention`, with its `score_mod` and its mask as ordinary ops. The back end fuses them into its kernel."""
 
 from __future__ import annotations
 
@@ -11,42 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchwick.dispatch.schema import behaviour
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles
-from torchwick.ir.graph import Node, Value
+from torchwick.frontend.objects import tensors
+from torchwick.ir.scalar import working_dtype
 from torchwick.ir.symint import type_of
-from torchwick.ops.table import aten
+from torchwick.ir.types import CPU
+from torchwick.ops.attention import require_operands
+from torchwick.ops.flex_attention import attention_scores, masked_attention
+from torchwick.ops.primitives import PrimitiveOp, needs_autograd
+from torchwick.ops.table import Declined, require
 
 
-def _is_sum_with(modified: Tensor, scores: Tensor) -> bool:
-    raise AssertionError("only the interpreter can answer this")
+def _scores(query: Tensor, key: Tensor) -> Any:
+    raise AssertionError("only the interpreter can do this")
 
 
-@handles(_is_sum_with)
-def is_sum_with(vm: CallContext, modified: Tensor, scores: Tensor) -> bool:
-    """Whether `modified` is `scores`, just as they lie, plus something that does not depend on them."""
-    tracing = vm.dispatcher.route.tracing
-    assert tracing is not None
-    start = tracing.value_of(scores)
-    sums = {start: True}  # for all that depends on them
-    for node in tracing.graph.nodes:
-        if dependent := [value for value in node.inputs if value in sums]:
-            is_sum = len(dependent) == 1 and sums[dependent[0]] and _keeps_a_sum(node, dependent[0])
-            sums.update(dict.fromkeys(node.outputs, is_sum))
-    return sums.get(tracing.value_of(modified), False)
+def _attend(query: Tensor, key: Tensor, value: Tensor, logits: Tensor, is_seen: Tensor) -> Any:
+    raise AssertionError("only the interpreter can do this")
 
 
-def _keeps_a_sum(node: Node, operand: Value) -> bool:
-    if len(node.outputs) != 1 or node.kwargs or node.result.type.dtype != operand.type.dtype:
-        return False
-    if node.op is aten.where.self:
-        (other,) = (side.node for side in node.args[1:] if side is not operand)
-        while other is not None and behaviour(other.op).is_view:
-            other = other.args[0].node
-        return other is not None and other.op is aten.scalar_tensor.default and other.args[0] == -math.inf
-    is_first = node.args[0] is operand
-    return behaviour(node.op).is_view or node.op is aten.add.Tensor or (node.op is aten.sub.Tensor and is_first)
+@handles(_scores)
+def scores(vm: CallContext, query: Tensor, key: Tensor) -> Any:
+    return tensors.recorded(vm, _form_for(vm, attention_scores, query, key, key), query, key)
+
+
+@handles(_attend)
+def attend(vm: CallContext, *operands: Tensor) -> Any:
+    return tensors.recorded(vm, _form_for(vm, masked_attention, *operands), *operands)
+
+
+def _form_for(vm: CallContext, op: PrimitiveOp, *operands: Tensor) -> Any:
+    """Our own op, where it will be native code. Any other graph gets the ops of PyTorch's that it stands for."""
+    query, key, value, *others = map(type_of, operands)
+    try:
+        require(vm.plan.is_native and not vm.plan.is_exported and not needs_autograd(operands) and query.device == CPU)
+        require(all(logits.dtype == working_dtype(query.dtype) for logits in others[:1]))
+        require_operands(query, key, value, None)
+    except Declined:
+        return op.run
+    return op
 
 
 def _in_order_of(result: Tensor, query: Tensor) -> Tensor:
@@ -69,8 +70,7 @@ def _laid_out(x: Tensor, order: list[int], back: list[int]) -> Tensor:
 def _at_every_score(function: Any, query: Tensor, key: Tensor, scores: tuple[Tensor, ...] = ()) -> Any:
     """It takes any score, and then the batch, head, query and key."""
     for dim in (3, 2, 1, 0):
-        of_scores = tuple(0 if score.ndim else None for score in scores)
-        function = torch.vmap(function, (*of_scores, *(0 if other == dim else None for other in range(4))))
+        function = torch.vmap(function, (*(0 for _ in scores), *(0 if other == dim else None for other in range(4))))
     return function(*scores, *(torch.arange(size) for size in (*query.shape[:3], key.shape[2])))
 
 
@@ -86,22 +86,8 @@ def flex_attention(
         dtype = torch.get_autocast_dtype("cpu")
         query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
     with torch.autocast("cpu", enabled=False):
-        wide = torch.promote_types(query.dtype, torch.float32)
         key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
-        keys, values = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-        scores = query.to(wide) @ keys.to(wide).mT * scale
+        logits = _at_every_score(score_mod, query, key, (_scores(query, key) * scale,))
         is_seen = _unexpanded(_at_every_score(blocks[-1], query, key))
-        modified = _at_every_score(score_mod, query, key, (scores,))
-        is_plain = key.shape == value.shape and query.dtype == key.dtype == value.dtype == wide
-        if is_plain and _is_sum_with(modified, scores):
-            bias = _unexpanded(_at_every_score(score_mod, query, key, (scores.new_zeros(()),)))
-            bias = torch.where(is_seen, bias, -math.inf)
-            out = torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, bias, scale=scale, enable_gqa=True
-            )
-            modified = scores + bias
-        else:
-            modified = torch.where(is_seen, modified, -math.inf)
-            is_blind = modified.amax(-1, True) == -math.inf
-            out = torch.where(is_blind, 0, modified.softmax(-1)).to(query.dtype) @ values.to(query.dtype)
-        return _in_order_of(out, query), modified.logsumexp(-1) / math.log(2), modified.amax(-1) / math.log(2)
+        out, log_total, highest = _attend(query, key, value, logits, is_seen)
+        return _in_order_of(out, query), log_total / math.log(2), highest / math.log(2)

@@ -15,6 +15,7 @@ import torch
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.handler import Args, Handler, Kwargs
+from torchwick.dispatch.inference import call_of
 from torchwick.dispatch.randomness import RandomState
 from torchwick.dispatch.replay import replay_subgraph
 from torchwick.dispatch.schema import TypedOp, behaviour, is_custom
@@ -23,8 +24,9 @@ from torchwick.errors import NeedsData
 from torchwick.frontend.objects.heap import Heap
 from torchwick.host import torch_private
 from torchwick.ir.graph import Value, leaves, map_leaves
-from torchwick.ir.symbolic import Symbolic, example_of
+from torchwick.ir.symbolic import Scope, Symbolic, example_of
 from torchwick.ir.types import TensorType
+from torchwick.ops.masking import shape_around_count
 from torchwick.ops.table import aten
 
 _MOST_HINTS = 16  # each runs the graph again
@@ -56,6 +58,8 @@ class DataDependentHints:
             return scope.symbol(example)
         if not any(True for _ in leaves(torch.Tensor, example)):
             raise NeedsData(op)
+        if (shape := shape_around_count(call_of(op, args, kwargs))) is not None:
+            return FakeTensor.of_type(_with_count(TensorType.of(example), shape, scope))
         return map_leaves(
             torch.Tensor, lambda real: FakeTensor.of_type(TensorType.of(real).with_symbols(scope)), example
         )
@@ -81,6 +85,14 @@ class DataDependentHints:
                 return op(*args, **kwargs)
         finally:
             state.restore()
+
+
+def _with_count(example: TensorType, shape: tuple[Any, ...], scope: Scope) -> TensorType:
+    """Only the size that is None gets a symbol."""
+    count = example.shape[next(dim for dim, size in enumerate(shape) if size is None)]
+    count = count if count < 2 else scope.symbol(count, low=2)
+    shape = tuple(count if size is None else size for size in shape)
+    return example._replace(shape=shape, strides=example.dense_strides_for(shape))
 
 
 def _safe_to_write(tensors: list[torch.Tensor], written: list[int]) -> list[torch.Tensor]:

@@ -13,16 +13,21 @@ import torch
 from torchwick.ir.index import ZERO, volume
 from torchwick.ir.scalar import Scalar, const, nonneg, where
 from torchwick.kernels import nests
-from torchwick.kernels.attention.products import for_inputs, in_memory, tile_for, visible_keys
+from torchwick.kernels.attention.products import for_inputs, in_memory, tile_for
+from torchwick.kernels.attention.visibility import VisibleKeys
 from torchwick.kernels.emitter import Emitter
-from torchwick.kernels.gemm.strips import Strip, scratch_matrix
+from torchwick.kernels.gemm.strips import Rows, Strip, scratch_matrix
 from torchwick.kernels.gemm.words import factor_for
-from torchwick.kernels.ir.values import Integer, Value
+from torchwick.kernels.ir.values import Value
 from torchwick.ops import vmath
+from torchwick.schedule.binding import rewriter
 from torchwick.schedule.kernels import Attention, AttentionForward
 
 
 def logit_of(kernel: Attention, product: Scalar) -> Scalar:
+    if kernel.is_seen is not None and kernel.bias is not None:
+        modified = rewriter(lambda part: product if part.op == "dot" else part)(kernel.bias)
+        return where(kernel.is_seen, modified, -math.inf)
     logit = product * kernel.scale if kernel.bias is None else product * kernel.scale + kernel.bias
     return where(nonneg(kernel.variables[2].index - kernel.key.index), logit, -math.inf) if kernel.causal else logit
 
@@ -45,7 +50,7 @@ def emit_attention(emitter: Emitter, kernel: AttentionForward) -> None:
     weights_tile = tile if kernel.keep is None else wide_tile  # eager rounds the weights too, unless it drops some
     strips = k.ceil_div(position.extent, tile.columns)
     queries = scratch_matrix(emitter, tile, feature.extent)
-    scores = scratch_matrix(emitter, tile, key.extent)
+    scores = scratch_matrix(emitter, tile, key.extent + (0 if kernel.is_seen is None else tile.rows))
     statistics = scratch_matrix(emitter, tile, 2)
     out = scratch_matrix(emitter, tile, feature.extent)
     last_head = k.stack(1, torch.int64)
@@ -58,34 +63,60 @@ def emit_attention(emitter: Emitter, kernel: AttentionForward) -> None:
             values = in_memory(emitter, weights_tile, kernel.value, feature, key)
         start = task % strips * tile.columns
         strip = Strip(emitter, tile, position, start)
-        visible = visible_keys(k, kernel, strip.range[1])
+        visible = VisibleKeys(emitter, kernel, strip)
         strip.clear_spare_lanes(queries, feature.extent)
         strip.pack(factor_for(tile.micro, kernel.queries, [feature]), queries, {})
-        strip.multiply(keys, (0, visible), queries, scores)
+        with visible.runs() as run:
+            strip.multiply(keys, run, queries, scores + run[0] * tile.columns)
         row_max = strip.cell(statistics, ZERO)
         total = strip.cell(statistics, ZERO + 1)
         with emitter.loop(position, strip.range, tile.lanes):
             inverse_sum = _softmax(emitter, kernel, visible, tile.lanes, strip.cell(scores, key.index), row_max, total)
             factor = total  # whose cell is free by now
             store_unmasked(emitter, factor, emitter.value(inverse_sum * kernel.dropout_scale, tile.lanes))
-        steps = k.ceil_div(visible, weights_tile.micro.k_group)
-        if weights_tile.micro.k_group > 1:  # in place, as a row of words is above the two that it is made of
-            words = factor_for(weights_tile.micro, strip.cell(scores, key.index), [key])
-            strip.pack(words, scores, {words.k[0]: (0, steps)})
-        Strip(emitter, weights_tile, position, start).multiply(values, (0, feature.extent), scores, out, steps)
+        _weigh_values(emitter, kernel, Strip(emitter, weights_tile, position, start), visible, values, scores, out)
         result = (strip.cell(out, feature.index) * factor).to(kernel.place.dtype)
         nests.store_all(
             emitter, {feature: (0, feature.extent), position: strip.range}, kernel.place, result, tile.lanes
         )
 
 
+def _weigh_values(
+    emitter: Emitter, kernel: Attention, strip: Strip, visible: VisibleKeys, values: Rows, weights: Value, out: Value
+) -> None:
+    k = emitter.builder
+    tile = strip.tile
+    features = kernel.variables[-1].extent
+    part = out
+    if kernel.is_seen is not None:  # there may be any number of runs
+        part = scratch_matrix(emitter, tile, features)
+        out.clear(features * tile.columns)
+        part.clear(features * tile.columns)
+    with visible.runs() as (start, stop):
+        first, last = start // tile.micro.k_group, k.ceil_div(stop, tile.micro.k_group)
+        if tile.micro.k_group > 1:  # in place, as a row of words is above the two that it is made of
+            words = factor_for(tile.micro, strip.cell(weights, kernel.key.index), [kernel.key])
+            strip.pack(words, weights, {words.k[0]: (first, last)})
+        within = values._replace(start=values.start + first * k.size(values.k_stride))
+        strip.multiply(within, (0, features), weights + first * tile.columns, part, last - first)
+        if part is not out:
+            with k.loop(0, features * tile.columns, tile.lanes) as cell:
+                out[cell] = (out + cell).load(tile.lanes) + (part + cell).load(tile.lanes)
+
+
 def _softmax(
-    emitter: Emitter, kernel: AttentionForward, visible: Integer, lanes: int, score: Scalar, top: Scalar, total: Scalar
+    emitter: Emitter,
+    kernel: AttentionForward,
+    visible: VisibleKeys,
+    lanes: int,
+    score: Scalar,
+    top: Scalar,
+    total: Scalar,
 ) -> Scalar:
     """Turns the products of one vector of queries into weights, but for the inverse sum, which it returns."""
     k = emitter.builder
     highest = [emitter.value(const(-math.inf, score.dtype), lanes)]
-    with emitter.loop(kernel.key, (0, visible), carry=highest):
+    with visible.runs(highest) as run, emitter.loop(kernel.key, run, carry=highest):
         logit = emitter.value(logit_of(kernel, score), lanes)
         store_unmasked(emitter, score, logit)
         # This passes over a NaN, and so takes one instruction. The NaN still reaches the total.
@@ -94,16 +125,17 @@ def _softmax(
     row_max = where(top.eq(-math.inf), 0, top)  # as in eager, a query that may see no key gets zeros
 
     sums = [emitter.value(const(0, score.dtype), lanes)]
-    with emitter.loop(kernel.key, (0, visible), carry=sums):
+    with visible.runs(sums) as run, emitter.loop(kernel.key, run, carry=sums):
         weight = vmath.exp_of_nonpositive(score - row_max)
         store_unmasked(emitter, score, emitter.value(kept(kernel, weight), lanes))
         sums[0] += emitter.value(weight, lanes)
     store_unmasked(emitter, total, sums[0])
     divisor = where(total.eq(0), 1, total)
 
+    shown = row_max if kernel.is_seen is None else where(total.ne(total), total, top)
     results = (
-        (kernel.log_total_place, row_max + vmath.log(divisor)),
-        (kernel.row_max_place, row_max),
+        (kernel.log_total_place, shown + vmath.log(divisor)),
+        (kernel.row_max_place, shown),
         (kernel.inverse_sum_place, 1 / divisor),
     )
     for place, value in results:

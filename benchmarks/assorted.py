@@ -2,7 +2,11 @@
 
 import argparse
 import functools
+import importlib
+import inspect
 import statistics
+import sys
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -99,11 +103,24 @@ PROGRAMS = [fourier_features, orbits_in_float64, image_pyramid, optical_flow, sp
 PROGRAMS += [nearest_centres, gru, lstm, power_iteration]
 
 
+def builders_in(path):
+    sys.path.append(str(path.parent))
+    module = importlib.import_module(path.stem)
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return {name: each for name, each in functions if each.__module__ == path.stem and not name.startswith("_")}
+
+
+def seeded(run):
+    torch.manual_seed(0)
+    return run()
+
+
 def measure(builder):
     torch.manual_seed(0)
+    torch.set_grad_enabled(builder.__name__.startswith(("train_", "grad_")))
     function, args = builder()
     runs = [functools.partial(each, *args) for each in (function, torch.compile(function), torchwick.compile(function))]
-    torch.testing.assert_close(runs[2](), runs[0](), atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(seeded(runs[2]), seeded(runs[0]), atol=1e-2, rtol=1e-3)
     for run in runs:
         seconds_per_call(run, calls=3)
     return alternating(runs, max(5, int(SECONDS / sum(map(seconds_per_call, runs)))))
@@ -112,11 +129,15 @@ def measure(builder):
 def main():
     builders = {builder.__name__: builder for builder in PROGRAMS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", nargs="+", choices=builders, default=builders, metavar="PROGRAM")
+    parser.add_argument("--programs", nargs="+", metavar="PROGRAM", help="all by default")
+    parser.add_argument("--file", type=Path, help="time the functions of this file instead, each like ours")
     options = parser.parse_args()
+    if options.file:
+        builders = builders_in(options.file)
     torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    times = {name.replace("_", " "): measure(builders[name]) for name in options.programs}
+    if unknown := set(options.programs or ()) - builders.keys():
+        parser.error(f"no such program: {', '.join(sorted(unknown))}. There are {', '.join(builders)}.")
+    times = {name.replace("_", " "): measure(builders[name]) for name in options.programs or builders}
     gains = {name: [other / ours for other in others] for name, (*others, ours) in times.items()}
     rows = [[name, *map(duration, times[name]), *(f"{gain:.2f}x" for gain in gains[name])] for name in times]
     header = ["Program", "eager", "torch.compile", "torchwick", "Over eager", "Over `torch.compile`"]

@@ -22,7 +22,7 @@ import torchwick
 
 ELEMENTS = 500_000
 LEAST_RATIO = 0.8
-ROUNDS = 5
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 0.03  # a call is at its steady speed after about twenty
 # A call of compiled code costs some microseconds, and so a case that eager does sooner is small.
 LARGE_SECONDS, LONGEST_SECONDS = 50e-6, 0.05
 WINDOWED = ("conv", "pool", "interpolate", "upsample", "embedding", "pad", "unfold", "pixel")
@@ -99,7 +99,9 @@ def ratio(function, tensors, wrap=lambda function: function):
     contenders[1](*tensors)
     if not has_only_kernels(compiled):
         return None
-    times = [[seconds(each, tensors) for each in contenders] for _ in range(ROUNDS)]
+    times = []
+    while len(times) < FEWEST_ROUNDS or (len(times) < MOST_ROUNDS and sum(map(sum, times)) < SECONDS):
+        times.append([seconds(each, tensors) for each in contenders])
     theirs, ours = map(min, zip(*times))
     return theirs / ours, theirs
 
@@ -115,6 +117,9 @@ def cases(op):
             yield "small", ratio(sample.function, sample.tensors)
             transposed = [x.mT.contiguous().mT if x.ndim > 1 else x for x in tensors]
             yield f"{name}, transposed", ratio(sample.function, transposed)
+            if tensors[0].ndim == 4:
+                last = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in tensors]
+                yield f"{name}, channels last", ratio(sample.function, last)
             tracked = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
             yield f"{name}, with gradients", ratio(sample.function, tracked, with_backward)
 

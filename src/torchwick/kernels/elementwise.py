@@ -17,6 +17,7 @@ from torchwick.kernels.row_cache import with_row_kept
 from torchwick.schedule.kernels import Loops, ScanKernel
 
 _LEAST_PASSES = 8
+_MANY_ELEMENTS = 400_000
 _FEW_OPS = 32
 _MOST_IDLE = 1 / 8  # of the lanes
 
@@ -27,6 +28,8 @@ def emit_loops(emitter: Emitter, kernel: Loops) -> None:
         emit_jammed(emitter, kernel, nest, jam)
         return
     nest = _widened(nest, kernel)
+    if typical(volume(kernel.variables)) >= _MANY_ELEMENTS:  # a masked access takes up to twice as long
+        emitter.short_loop = 3
     # Splitting a loop inside a reduction's would have every thread repeat the reduction.
     reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]
     candidates = [var for var in nest.order if all(var in outer for outer in reductions)]

@@ -25,7 +25,6 @@ from torchwick.kernels.ir.values import BYTES, INT, Integer, Range, Type, Value,
 from torchwick.schedule.memory import aligned
 
 _LONGEST_FLOAT32_SUM = 2048  # beyond this many terms per lane, rounding would grow visibly past eager's
-_SHORT_LOOP = 32  # vectors, for which a second copy of the body is not worth compiling
 _SHORT_BODY = 12  # a reduction this small waits on its accumulator, unless it has several
 
 
@@ -56,6 +55,7 @@ class Emitter:
         self._scratch = k.parameter("scratch", BYTES)
         self._buffers = [k.parameter(f"p{slot}", BYTES) for slot in range(slots)]
         self.scratch_bytes = 0
+        self.short_loop = 32  # vectors, for which a second copy of the body is not worth compiling
         self._bindings: dict[Var, _Binding] = {}
 
     # Loops and buffers
@@ -111,7 +111,7 @@ class Emitter:
 
     def peeled(self, var: Var, within: Range, lanes: int) -> list[tuple[Range, bool]]:
         """Cuts a loop that may be long into its whole vectors, which need no mask, and the rest."""
-        if not lanes or known_at_most(var.extent, _SHORT_LOOP * lanes) or is_multiple(var.extent, lanes):
+        if not lanes or known_at_most(var.extent, self.short_loop * lanes) or is_multiple(var.extent, lanes):
             return [(within, False)]
         start, stop = within
         cut = self.builder.max(start, self.builder.size(stop) & -lanes)

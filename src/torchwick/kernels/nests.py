@@ -38,9 +38,7 @@ def plan_nest(variables: Sequence[Var], place: Scalar, value: Scalar, lanes: int
     rows = min((outer for outer in reductions if outer), key=len, default=frozenset())
     rows = rows if len(rows) < len(variables) else frozenset()
     contiguous = next((var for var in variables if place.indices[0].stride(var) == 1), None)
-    transposable = (
-        contiguous and contiguous not in rows and typical(contiguous.extent) >= 4 and value.dtype != torch.bool
-    )
+    transposable = contiguous and contiguous not in rows and typical(contiguous.extent) >= 4
     passes = typical(volume(variables))
 
     def across(along: Var | None) -> Var | None:
@@ -88,6 +86,7 @@ def _store_transposed(emitter: Emitter, nest: Nest, place: Scalar, value: Scalar
     assert nest.along is not None and nest.across is not None
     k = emitter.builder
     lanes = nest.lanes
+    value = value.to(torch.int32) if value.dtype == torch.bool else value
     square = k.stack(lanes * lanes, working_dtype(value.dtype))
     # The processor does not foresee these walks, so each fetches what the next pass of the outer loop will need.
     reads = [read for read in costs.shallow([value]) if read.op == "load" and read.vars == place.vars]
@@ -101,7 +100,8 @@ def _store_transposed(emitter: Emitter, nest: Nest, place: Scalar, value: Scalar
                 (emitter.address_of(read) + lanes).prefetch()
         k.call(square_transposer(square.type.dtype, lanes), square)
         with emitter.loop(nest.across, block, lanes), emitter.loop(nest.along, along) as line:
-            emitter.store(place, (square + (line - along[0]) * lanes).load(lanes))
+            row = (square + (line - along[0]) * lanes).load(lanes)
+            emitter.store(place, row.ne(0) if place.dtype == torch.bool else row)
             if pitch is not None:
                 (emitter.address_of(place) + k.size(pitch * lanes)).prefetch()
 

@@ -127,6 +127,17 @@ def test_the_gradient_of_a_scan_is_native(program, length):
     assert_compiled(compiled, native=True)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradient_of_a_wide_weight_is_one_product_over_all_steps(is_transposed):
+    def program(w, h, xs):
+        return recurrence(w.T if is_transposed else w, h, xs)[1]
+
+    operands = [(torch.randn(shape) / 4).requires_grad_() for shape in ((20, 20), (2, 20), (9, 2, 20))]
+    compiled = torchwick.compile(program, fullgraph=True)
+    assert_same(*(gradients_of(each, *operands)[0].contiguous() for each in (compiled, program)), atol=1e-4, rtol=1e-4)
+    assert_compiled(compiled, native=True)
+
+
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
     "lstm with a projection": lambda: nn.LSTM(3, 4, 2, proj_size=2, bias=False),

@@ -127,6 +127,12 @@ class Tracing:
         self._admit(tensor)
         return self._values[id(held)][1]
 
+    def fake_of(self, value: Value) -> FakeTensor:
+        """For a value whose own tensor is gone. It may only be read."""
+        fake = FakeTensor.of_type(value.type)
+        self._values[id(fake)] = weakref.ref(fake), value
+        return fake
+
     def _known(self, held: torch.Tensor) -> Value | None:
         entry = self._values.get(id(held))
         return entry[1] if entry is not None and entry[0]() is held else None

@@ -37,6 +37,11 @@ def is_library(file: str) -> bool:
     return is_standard or file.startswith((*_LIBRARIES, "<torchwick"))
 
 
+def is_installed(file: str) -> bool:
+    """Such code knows nothing of the program."""
+    return is_library(file) or "site-packages" in file
+
+
 def calling_location() -> Location | None:
     """The innermost line of the user's program on this thread's stack."""
     frame = inspect.currentframe()

@@ -13,6 +13,7 @@ from oracle import assert_compiled, assert_same, cases, check_native
 import torchwick
 from torchwick.host import cache, importing
 from torchwick.llvm import allocating, building, executable, jit
+from torchwick.runtime.function import Compiler
 from torchwick.schedule import pipeline
 
 
@@ -27,6 +28,7 @@ def folder(tmp_path, monkeypatch):
 def compiles_when_new(monkeypatch):
     """Runs some programs as a new process would, and says how many schedules and object files that took."""
     made = []
+    monkeypatch.setattr(Compiler, "_entries_for", lambda *args: None)  # or no back end would be asked
     allocating._allocate()  # which is made once in a process
     for module, name in ((pipeline, "schedule"), (jit, "object_code")):
         real = getattr(module, name)

@@ -38,6 +38,7 @@ class BackwardCompiler(NamedTuple):
 
     compile: Callable[[Graph], Runner]  # for a lowered graph
     note_fault: Callable[[Exception], None]  # warns or raises
+    note_more_code: Callable[[], None]
 
 
 class Backward:
@@ -61,12 +62,14 @@ class Backward:
         self._layouts = operands.layouts_of(graph)
         self._symbols = graph.outer_symbols
         self._compile = functools.partial(compiler.compile, graph)
-        self._note_fault = compiler.note_fault
+        self._compiler = compiler
         self._run: Runner | None = None
 
     def compile(self) -> Runner:
         with pyruntime.compiling, pyruntime.suited_to_compiling(), dump.compile_of("backward"):
-            self._run = self._run or self._compile()
+            if self._run is None:
+                self._run = self._compile()
+                self._compiler.note_more_code()
         return self._run
 
     def is_stale(self, symbols: Sequence[Any]) -> bool:
@@ -109,7 +112,7 @@ class Backward:
         except CheckFailed:
             return None
         except Exception as error:
-            self._note_fault(error)
+            self._compiler.note_fault(error)
             return None
         found = [None if place is None else next(computed) for place in self.link.gradients]
         if self.link.flags is not None:

@@ -14,7 +14,9 @@ from torchwick.runtime.unseen.frames import is_pytorchs
 
 def watch_identities(vm: Interpreter, layouts: StrideUses) -> None:
     watcher = _Watcher(vm, layouts)
-    vars(vm.heap).update(identical=watcher.identical, pin=watcher.pin, rely_on_identity=watcher.rely_on_identity)
+    vars(vm.heap).update(
+        identical=watcher.identical, single_out=watcher.single_out, rely_on_identity=watcher.rely_on_identity
+    )
 
 
 class _Watcher:
@@ -25,7 +27,7 @@ class _Watcher:
         self._layouts = layouts
         heap = vm.heap
         self._identical = heap.identical
-        self._pin = heap.pin
+        self._single_out = heap.single_out
         self._rely_on_identity = heap.rely_on_identity
         self._keys: dict[int, Any] = {}  # the tensors whose `id` or hash was taken
 
@@ -35,9 +37,9 @@ class _Watcher:
             self._check(first, second, answer)
         return answer
 
-    def pin(self, value: Any) -> Any:
+    def single_out(self, value: Any) -> Any:
         self._note_key(value)
-        return self._pin(value)
+        return self._single_out(value)
 
     def rely_on_identity(self, tracked: TrackedObject) -> None:
         self._note_key(tracked.stand_in)

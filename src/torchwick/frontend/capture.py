@@ -25,6 +25,7 @@ from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.execution.retries import Retry
 from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.guards.predicates import GuardProgram
+from torchwick.frontend.objects.heap import Provenance
 from torchwick.frontend.values import ExemptBreak, Fault, NeedsText, Raised, Uncapturable, UsesSubclass
 from torchwick.frontend.vm.interpreter import Interpreter, Stopped
 from torchwick.host import compatibility, torch_private
@@ -49,6 +50,7 @@ class Captured:
     speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
     catches: bool  # the program may be counting on an op to fail
     trains: bool  # it changes weights or their gradients, which must not be left half done
+    provenance: Provenance
     broken_by: Unsupported | None = None
 
     def make_check(self) -> GuardCheck:
@@ -185,6 +187,8 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
     if needs_autograd:
         vm.gradients.check_results(list(leaves(FakeTensor, side_effects.outputs)))
     vm.heap.guard_aliasing()
+    for constant in vm.heap.guards.constant_values() if vm.heap.addresses else ():
+        vm.heap.note_use(*(constant if type(constant) is tuple else [constant]))
     arguments = [*map(vm.modes.argument_source, vm.heap.inputs), *map(vm.heap.guards.symbol, graph.outer_symbols)]
     inputs = [tracked.stand_in for tracked in vm.heap.inputs]
     # A tape's tracer goes on to record the backward pass, without the interpreter and its layers.
@@ -201,6 +205,7 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         speculates=bool(vm.hints.count) or any(map(_has_guessed_sizes, graph.nodes)),
         catches=vm.catches,
         trains=_trains(graph, inputs),
+        provenance=vm.heap.provenance,
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchwick.host import cache
+from torchwick.host.remaking import GENERATED_FILE
 
 _WORTH_CACHING = 20_000  # characters. CPython takes a quarter of a second over the guards of a large model.
 
@@ -40,7 +41,7 @@ class FunctionWriter:
         header = f"def {self.name}({', '.join(parameters)}):"
         text = "\n ".join([header, *(self.lines if body is None else body)])
         namespace = dict(self.namespace)
-        exec(_code_of(text, f"<torchwick {self.name}>"), namespace)
+        exec(_code_of(text, f"{GENERATED_FILE} {self.name}>"), namespace)
         function: Callable[..., Any] = namespace.pop(self.name)
         return function
 

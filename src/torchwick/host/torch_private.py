@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from torchwick.host import compatibility
+from torchwick.host import compatibility, remaking
 from torchwick.host.compatibility import ABSENT, Feature, find, find_all
 
 CAPTURE = Feature.CAPTURE
@@ -95,7 +95,7 @@ _META_KEY = find("torch._C.DispatchKey.Meta", CAPTURE)
 
 def fast_callable(op: Any) -> Any:
     """An op without its Python wrapper."""
-    return _native_callable(op) if isinstance(op, OpOverload) else op
+    return remaking.made_by(_native_callable(op), fast_callable, op) if isinstance(op, OpOverload) else op
 
 
 def is_composite(op: Any) -> bool:

@@ -36,7 +36,7 @@ class Scope:
 
     def __init__(self, on_guard: Callable[[Symbolic], None]) -> None:
         self.on_guard = on_guard
-        self._numbers = itertools.count()
+        self._count = 0
         self._assumed: set[str] = set()
         self.facts: list[Symbolic] = []  # the conditions assumed, in order
         self.shown: set[str] = set()  # the text of the numbers that the program has turned into strings
@@ -46,7 +46,8 @@ class Scope:
 
     def symbol(self, example: Any, low: float = -math.inf) -> Any:
         is_unchecked = self.unchecked is not None and low >= 0
-        symbol = Symbolic(self, f"s{next(self._numbers)}", example, (), (0 if is_unchecked else low, math.inf))
+        symbol = Symbolic(self, f"s{self._count}", example, (), (0 if is_unchecked else low, math.inf))
+        self._count += 1
         symbol.symbols = frozenset([symbol])
         if self.unchecked is not None and is_unchecked:
             self.unchecked.add(symbol)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchwick.host import torch_private
+from torchwick.host import remaking, torch_private
 from torchwick.ir.types import TensorType
 from torchwick.kernels.ir.values import INT32, pointer
 from torchwick.llvm.builtins import OBJECT, as_builtin, start_builtin
@@ -37,7 +37,7 @@ def _allocate() -> Callable[[bytes], torch.Tensor] | None:
         k.leave(k.call_c("PyErr_NoMemory", OBJECT))
     tensor = k.call_c(wrap, OBJECT, handle[0])
     k.call_c(release, INT32, handle[0])
-    return as_builtin(k.finish(tensor))
+    return remaking.made_by(as_builtin(k.finish(tensor)), _allocate)
 
 
 def maker_of(type: TensorType) -> Callable[[], torch.Tensor] | None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy
 import torch
 
-from torchwick.host import pyruntime
+from torchwick.host import pyruntime, remaking
 from torchwick.host.target import Target
 from torchwick.kernels.mt19937 import BATCH, DRAWS_PER_BIT, STATE_WORDS, mask_drawer
 from torchwick.llvm.jit import jit_for
@@ -72,4 +72,4 @@ def native_draw(target: Target) -> NativeDraw | None:
         wanted = draw_bits(rows, 64, 0.7, theirs)
         if not (op.draw(rows, 64, 0.7, mine).equal(wanted) and mine.get_state().equal(theirs.get_state())):
             return None
-    return op
+    return remaking.made_by(op, native_draw, target)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +41,6 @@ class NativeCall(PrimitiveOp):
             wrapper.call(stopwatch.around(builtin, count) if stopwatch else builtin, built)
         self.symbols = sorted(wrapper.symbols - wrapper.own_symbols, key=repr)
         super().__init__(wrapper.finish(self.symbols), "torchwick.native")
-        if built and built.takes_workspace:
-            weakref.finalize(self.run, workspace.release_large)
 
 
 def run_with_workspace(builtin: Callable[..., int], arena_bytes: int, scratch_bytes: int, *arguments: Any) -> int:
@@ -101,6 +98,7 @@ class _Wrapper:
         if entry.takes_workspace:
             arguments = [function, self._number(entry.arena_bytes), self._number(entry.scratch_bytes), *arguments]
             function = writer.constant(run_with_workspace)
+            writer.constant(workspace.Lease())
         writer.lines.append(f"while status := {function}({', '.join(arguments)}):")
         writer.lines.append(f" {writer.constant(before_another_try)}(status, locals().values())")
 

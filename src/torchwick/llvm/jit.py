@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from torchwick.host import cache, interrupts, openmp, pyruntime
+from torchwick.host import cache, interrupts, openmp, pyruntime, remaking
 from torchwick.host.compatibility import ABSENT, resolve, using_llvmlite
 from torchwick.host.target import Target
 from torchwick.llvm.renderer import Rendered, module_text
@@ -104,6 +104,8 @@ class Jit:
         self._machine = target_machine(target)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._homes: dict[str, str] = {}  # for each function, the key of the object that holds it
+        self._target = target
+        self._builtins: dict[str, Callable[..., Any]] = {}
         self._loaded: set[str] = set()
         self._definitions: dict[str, _MethodDefinition] = {}
         # A builtin points into its definition and the machine code, and owns neither. At exit it can outlive this
@@ -153,12 +155,19 @@ class Jit:
         return int(self._engine.get_function_address(name))
 
     def builtin(self, name: str) -> Callable[..., Any]:
-        if name not in self._definitions:
+        if name not in self._builtins:
             self._definitions[name] = _MethodDefinition(b"torchwick_native", self.address(name), _METH_FASTCALL, None)
-        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-        make_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-        builtin: Callable[..., Any] = make_builtin(ctypes.addressof(self._definitions[name]), None, None)
-        return builtin
+            signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+            make_builtin = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+            builtin = make_builtin(ctypes.addressof(self._definitions[name]), None, None)
+            self._builtins[name] = remaking.made_by(builtin, _stored_builtin, self._target, self._homes[name], name)
+        return self._builtins[name]
+
+
+def _stored_builtin(target: Target, key: str, name: str) -> Callable[..., Any]:
+    if not jit_for(target).load(key):
+        raise LookupError("its machine code has left the disk cache")
+    return jit_for(target).builtin(name)
 
 
 jit_for = functools.cache(Jit)

@@ -7,7 +7,6 @@ goes back and forth between two buffers, and any other stays.
 from __future__ import annotations
 
 import array
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +72,7 @@ class NativeLoop(PrimitiveOp):
         writer = FunctionWriter("sizes", PLAIN_FUNCTIONS)
         writer.lines.append(f"return {tuple_of(layouts)}, {tuple_of(map(repr, built.numbers))}, {', '.join(amounts)}")
         self._sizes = writer.build(map(repr, one.graph.outer_symbols))
-        weakref.finalize(self, workspace.release_large)
+        self._lease = workspace.Lease()
 
     def _run(self, *args: Any) -> tuple[Any, ...]:
         try:

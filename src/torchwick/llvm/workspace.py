@@ -6,7 +6,9 @@ Small blocks are kept. A large one goes back to the system unless calls keep nee
 from __future__ import annotations
 
 import contextlib
+import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import numpy
 
@@ -50,8 +52,17 @@ def give_back(workspace: Workspace) -> None:
         _free_idle_blocks()
 
 
+class Lease:
+    """Held by compiled code. When that is dropped the large blocks go too, as they may have been for it alone."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, release_large)
+
+    def __reduce__(self) -> Any:
+        return Lease, ()
+
+
 def release_large() -> None:
-    """For when compiled code is dropped, as the blocks may have been for it alone."""
     global _patience, _last_freed
     _large.clear()
     _patience = _last_freed = 0

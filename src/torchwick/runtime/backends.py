@@ -51,6 +51,10 @@ class Tally:
     kernels: int = 0
     fallbacks: dict[str, None] = field(default_factory=dict)
     faults: Faults = field(default_factory=Faults)
+    on_more_code: Callable[[], None] | None = None  # called when a backward pass has been compiled
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_more_code": None}
 
     def count(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -103,9 +107,13 @@ def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner], tally:
     return replay()
 
 
+def native_target() -> Target:
+    return host()
+
+
 def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) -> Runner:
     compatibility.require(Feature.NATIVE_CODE)
-    target = host()
+    target = native_target()
     if tape is None:
         with withholding_guards(inner_symbols(graph)):
             has_backward = any(node.section == BACKWARD for node in graph.nodes)
@@ -120,11 +128,15 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) ->
             raise error
         tally.faults.note(error, "takes its gradients on PyTorch's autograd", "its compiled backward")
 
+    def note_more_code() -> None:
+        if tally.on_more_code:
+            tally.on_more_code()
+
     compatibility.require(Feature.NATIVE_BACKWARD)
     joint = differentiate(tape)
     dump.write("joint.txt", lambda: format_graph(joint.graph))
     with withholding_guards(inner_symbols(joint.graph)):
-        return Differentiable(joint, len(graph.outputs), BackwardCompiler(compile_part, note_fault))
+        return Differentiable(joint, len(graph.outputs), BackwardCompiler(compile_part, note_fault, note_more_code))
 
 
 def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: bool = False) -> Runner:

@@ -10,35 +10,40 @@ import types
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from torchwick.errors import CheckFailed, GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library
 from torchwick.frontend.breaks.concrete import take_one_step
 from torchwick.frontend.breaks.resuming import Invocation, Resumption
-from torchwick.frontend.breaks.side_effects import Finish
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.execution.frames import Suspension
 from torchwick.frontend.execution.plan import CapturePlan
-from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.guards.explanations import Recompile
-from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.library.registry import handles
 from torchwick.frontend.values import NextItem, TailCall, UsesSubclass
-from torchwick.host import dump, interrupts, pyruntime, torch_private
+from torchwick.host import cache, dump, interrupts, pyruntime, torch_private
 from torchwick.host.compatibility import Unavailable
-from torchwick.host.pysource import positional_names
+from torchwick.host.importing import sources_digest
 from torchwick.host.torch_private import IS_PROFILING, PROFILER_STATE
 from torchwick.ir.printer import format_graph
-from torchwick.llvm import appending, workspace
+from torchwick.llvm import appending, timing, workspace
 from torchwick.runtime import stance
-from torchwick.runtime.backends import BACKENDS, Tally, as_transaction, eager_backend, named_backend, native_backend
+from torchwick.runtime.backends import (
+    BACKENDS,
+    Tally,
+    as_transaction,
+    eager_backend,
+    named_backend,
+    native_backend,
+    native_target,
+)
+from torchwick.runtime.caching.entries import Entries
 from torchwick.runtime.dynamo_reset import ResetListener
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 from torchwick.runtime.foreign import hand_over
 from torchwick.runtime.loops import Usage
 from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_of
+from torchwick.runtime.variants import Site, Variant
 
 logger = logging.getLogger("torchwick")
 
@@ -50,39 +55,6 @@ _TRANSFORMED, _FORCED = object(), object()  # the keys of parts
 
 _compiling = pyruntime.compiling
 _all_compilers: weakref.WeakSet[Compiler] = weakref.WeakSet()
-
-
-class _Variant(NamedTuple):
-    check: GuardCheck
-    run: Callable[..., Any] | None = None  # None when calls like this one cannot be captured
-    finish: Finish | None = None
-    reason: Unsupported | None = None
-    speculates: bool = False
-    catches: bool = False
-    trains: bool = False
-
-
-class _Site:
-    """The start of the call, or a place where it goes on after a break."""
-
-    def __init__(self, dynamic: bool | None, trusts_errors: bool) -> None:
-        self.variants: tuple[_Variant, ...] = ()
-        self.history = DynamicValues(dynamic)
-        self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
-        self.is_faulty = False  # a compile has failed here, so no more are tried
-        self.has_delayed = False
-        self.has_retried = False
-
-    def delay(self, call: Invocation) -> None:
-        """Only notes a first call's sizes and numbers, so that one compile serves those that turn out to vary."""
-        self.has_delayed = True
-        names = positional_names(call.function, len(call.args))
-        for name, value in [*zip(names, call.args), *call.kwargs.items()]:
-            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
-                self.history.tensor_type(name, value, lambda key, example, method, dim: example)
-            else:
-                self.history.number_varies(name, value, is_argument=True)
-        self.history.end_capture()
 
 
 class Compiler:
@@ -97,23 +69,23 @@ class Compiler:
         _all_compilers.add(self)
 
     def reset(self) -> None:
-        self._entry = _Site(self.settings.dynamic, trusts_errors=True)
-        self._sites: dict[Any, _Site] = {}
+        self._entry = Site(self.settings.dynamic, trusts_errors=True)
+        self._sites: dict[Any, Site] = {}
         is_quiet = self.settings.is_quiet or self.settings.is_optional
         self._faults = Faults(self._name, self._location, self.settings.fullgraph, is_quiet)
         self.usage = Usage()
-        self._tally = Tally(faults=self._faults)
+        self._tallies: list[Tally] = []
         self._idle_pieces = 0
         self.recompiles: list[Recompile] = []
-        self._compiles = self._eager_calls = 0
+        self._compiles = self._loaded = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
 
     def stats(self) -> Stats:
-        own = Stats(
-            self._compiles, len(self._breaks), self._eager_calls, self._tally.kernels, tuple(self._tally.fallbacks)
-        )
+        kernels = sum(tally.kernels for tally in self._tallies)
+        fallbacks = tuple(dict.fromkeys(op for tally in self._tallies for op in tally.fallbacks))
         if self.settings.is_optional:  # the rest would have run in CPython and PyTorch anyway
-            return Stats(own.compiles, 0, 0, own.kernels, ())
+            return Stats(self._compiles, 0, 0, kernels, (), self._loaded)
+        own = Stats(self._compiles, len(self._breaks), self._eager_calls, kernels, fallbacks, self._loaded)
         return total_of([own, *(part.torchwick_compiler.stats() for part in list(self.parts.values()))])
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_profiled: bool = False) -> Any:
@@ -133,10 +105,10 @@ class Compiler:
                 return result
             take_one_step(result)
             site = self._sites.get(place := result.place)
-            site = site or self._sites.setdefault(place, _Site(self.settings.dynamic, trusts_errors=False))
+            site = site or self._sites.setdefault(place, Site(self.settings.dynamic, trusts_errors=False))
             result = self._enter(site, Resumption(result.frames, result.handling))
 
-    def _enter(self, site: _Site, start: Start) -> Any:
+    def _enter(self, site: Site, start: Start) -> Any:
         if torch_private.is_intercepted():
             if not torch_private.is_only_transformed():
                 return self._give_up(Unsupported("a PyTorch mode or tracer is active", "Call it outside."), start)
@@ -180,7 +152,7 @@ class Compiler:
             self.parts.setdefault(key, compiled_function(Compiler(self.target, replace(self.settings, **changes))))
         return self.parts[key]
 
-    def _run(self, variant: _Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
+    def _run(self, variant: Variant, fetched: Any, start: Start, may_miss: bool) -> Any:
         if variant.run is None or variant.finish is None:
             assert variant.reason is not None
             return self._give_up(variant.reason, start)
@@ -211,7 +183,7 @@ class Compiler:
             self._report(failure)
         return result
 
-    def _enter_cold(self, site: _Site, tried: tuple[_Variant, ...], start: Start) -> Any:
+    def _enter_cold(self, site: Site, tried: tuple[Variant, ...], start: Start) -> Any:
         chosen = stance.current().stance
         if self.settings.is_optional and (chosen != "default" or self._compiles >= self.allowance):
             return start.run_plainly()
@@ -246,13 +218,18 @@ class Compiler:
                 return self._enter(site, start)
             return self._give_up(Unsupported("what it reads changed while it was being captured", ""), start)
         try:
-            return self._run(outcome, fetched, start, may_miss=False)
+            result = self._run(outcome, fetched, start, may_miss=outcome.is_loaded and outcome.speculates)
         except Exception:
             if outcome.speculates:  # or else each bad input would leave a variant behind
-                site.variants = tuple(variant for variant in site.variants if variant is not outcome)
+                site.replace(outcome)
             raise
+        if result is _MISSED:  # it was captured with other data
+            site.replace(outcome)
+            self._count(outcome, -1)
+            return self._enter(site, start)
+        return result
 
-    def _compiles_do_not_pay(self, variants: tuple[_Variant, ...]) -> bool:
+    def _compiles_do_not_pay(self, variants: tuple[Variant, ...]) -> bool:
         """A caller who has set any of these means to have many variants."""
         settings = self.settings
         if settings.fullgraph or settings.dynamic is False or settings.recompile_limit != RECOMPILE_LIMIT:
@@ -260,14 +237,14 @@ class Compiler:
         latest = variants[:_MOST_UNUSED_VARIANTS]
         return len(latest) == _MOST_UNUSED_VARIANTS and all(variant.check.passes <= 1 for variant in latest)
 
-    def _at_limit(self, site: _Site, start: Start) -> Unsupported:
+    def _at_limit(self, site: Site, start: Start) -> Unsupported:
         guard = site.variants[0].check.explain(start.args, start.kwargs)
         cause = (
             f"it has reached its limit of {self.settings.recompile_limit} captures; the last does not apply, as {guard}"
         )
         return Unsupported(cause, "Keep that the same between calls, or raise options={'recompile_limit': ...}.")
 
-    def _compile_or_note(self, site: _Site, start: Start) -> _Variant | Raises | None:
+    def _compile_or_note(self, site: Site, start: Start) -> Variant | Raises | None:
         with torch_private.profiled(f"torchwick compile: {self._name}"), pyruntime.suited_to_compiling():
             try:
                 with dump.compile_of(self._name):
@@ -281,7 +258,7 @@ class Compiler:
                 self._faults.note(error, "runs eagerly")
         return None
 
-    def _compile(self, site: _Site, start: Start) -> _Variant | Raises:
+    def _compile(self, site: Site, start: Start) -> Variant | Raises:
         if site.variants:
             self._note_recompile(site.variants[0], start)
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
@@ -294,20 +271,48 @@ class Compiler:
         plan = replace(
             plan, may_break=may_break, carries_subclasses=carries_subclasses, traces_wrappers=traces_wrappers
         )
-        with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
-            outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
-            if isinstance(outcome, Raises):
-                return outcome
-            variant = self._variant_for(outcome)
-            if type(start) is Resumption:  # the capture's garbage holds the frames' values, and so delays their cleanup
-                del outcome
-                gc.collect(0)
+        entries = self._entries_for(site, start, plan)
+        if not entries or not (variant := entries.find(start.args, start.kwargs)):
+            with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
+                outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
+                if isinstance(outcome, Raises):
+                    return outcome
+                variant = self._variant_for(outcome)
+                if entries and isinstance(outcome, Captured) and variant.tally:
+                    variant.tally.on_more_code = entries.keep(variant, outcome.provenance)
+                if (
+                    type(start) is Resumption
+                ):  # the capture's garbage holds the frames' values, and delays their cleanup
+                    del outcome
+                    gc.collect(0)
+        self._count(variant, 1)
         for earlier in site.variants:
             earlier.check.let_go()
         site.variants = (variant, *site.variants)
         return variant
 
-    def _note_recompile(self, latest: _Variant, start: Start) -> None:
+    def _entries_for(self, site: Site, start: Start, plan: CapturePlan) -> Entries | None:
+        """None where a compile is watched, or is not all ours."""
+        is_plain = self.settings.backend is native_backend and self.settings.is_native
+        if not (is_plain and cache.limit() and sources_digest()) or dump.is_wanted() or timing.wanted.get() is not None:
+            return None
+        switches = {name: value for name, value in vars(plan).items() if type(value) is bool}
+        options = switches, self.settings.dynamic, site.trusts_errors, str(native_target())
+        return Entries(site, start, options, self._faults)
+
+    def _count(self, variant: Variant, change: int) -> None:
+        if variant.tally is None:
+            return
+        self._compiles += change
+        self._loaded += change * variant.is_loaded
+        self._tallies = [tally for tally in self._tallies if tally is not variant.tally] + [variant.tally] * change
+        self._idle_pieces = 0 if variant.has_ops else self._idle_pieces + variant.stops_at_subclass
+        if variant.broken_by:
+            cause, location, remedy = variant.broken_by
+            logger.info("%s", describe(f"`{self._name}` has a break: {cause}", location, remedy))
+            self._breaks.add((cause, location))
+
+    def _note_recompile(self, latest: Variant, start: Start) -> None:
         why = latest.check.explain(start.args, start.kwargs)
         resumed = [frame.location for frame in start.args] if type(start) is Resumption else []
         where = next((place for place in resumed[::-1] if not is_library(place.file)), self._location)
@@ -316,39 +321,38 @@ class Compiler:
             self.recompiles.append(why)
         logger.info("%s", describe(f"`{self._name}` compiles again: {why.cause}", why.location, why.remedy))
 
-    def _variant_for(self, outcome: Captured | GivenUp) -> _Variant:
+    def _variant_for(self, outcome: Captured | GivenUp) -> Variant:
         if isinstance(outcome, GivenUp):
             logger.debug("capture was given up", exc_info=outcome.reason)
-            return _Variant(outcome.check, reason=outcome.reason.without_frames())
-        if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
-            logger.info("%s", describe(f"`{self._name}` has a break: {reason.cause}", reason.location, reason.remedy))
-            self._breaks.add((reason.cause, reason.location))
-        self._idle_pieces = 0 if outcome.graph.nodes else self._idle_pieces + isinstance(reason, UsesSubclass)
+            return Variant(outcome.check, reason=outcome.reason.without_frames())
+        tally = Tally(faults=self._faults)
         dump.write("captured.txt", lambda: format_graph(outcome.graph))
         if self.settings.foreign:
             run = hand_over(self.settings.foreign, outcome.graph, outcome.examples)
         elif self.settings.backend is native_backend:
-            run = native_backend(outcome.graph, outcome.tape, self._tally, may_append=not self.settings.is_optional)
+            run = native_backend(outcome.graph, outcome.tape, tally, may_append=not self.settings.is_optional)
         else:
-            run = self.settings.backend(outcome.graph, outcome.tape, self._tally)
+            run = self.settings.backend(outcome.graph, outcome.tape, tally)
         logger.debug("`%s` has compiled a graph of %d ops", self._name, len(outcome.graph.nodes))
         run = as_transaction(outcome.graph, run, outcome.autocast)
-        self._compiles += 1
         check = outcome.make_check()
         dump.write("guards.txt", lambda: "\n".join(map(str, check.explain)))
-        return _Variant(check, run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains)
+        variant = Variant(check, run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains, tally)
+        if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
+            variant = variant._replace(broken_by=(reason.cause, reason.location, reason.remedy))
+        return variant._replace(has_ops=bool(outcome.graph.nodes), stops_at_subclass=isinstance(reason, UsesSubclass))
 
     def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)
         self._report(reason)
         return start.run_plainly()
 
-    def _raise_eagerly(self, site: _Site, outcome: Raises, start: Start) -> Any:
+    def _raise_eagerly(self, site: Site, outcome: Raises, start: Start) -> Any:
         result = start.run_plainly()
         # Only the capture failed, then. Next time the failing op becomes a break, if it can.
         with _compiling:
             if not (site.trusts_errors and outcome.exits) or self.settings.fullgraph or self.settings.is_quiet:
-                site.variants = (_Variant(outcome.check, reason=outcome.reason.without_frames()), *site.variants)
+                site.variants = (Variant(outcome.check, reason=outcome.reason.without_frames()), *site.variants)
             site.trusts_errors = False
         self._forbid_under_fullgraph(outcome.reason)
         self._report(outcome.reason)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torchwick.host.target import host_has
 from torchwick.runtime.backends import Backend, eager_backend
@@ -21,6 +21,7 @@ class Stats:
     eager_calls: int  # calls that ran eagerly because they could not be captured
     kernels: int  # native kernels in all its graphs
     fallbacks: tuple[str, ...]  # the ops that its graphs run on PyTorch's kernels
+    loaded: int = field(default=0, compare=False, repr=False)  # of the compiles, those that the disk cache had whole
 
 
 @dataclass(frozen=True)
@@ -49,4 +50,5 @@ def total_of(parts: Sequence[Stats]) -> Stats:
         eager_calls=sum(part.eager_calls for part in parts),
         kernels=sum(part.kernels for part in parts),
         fallbacks=tuple(dict.fromkeys(op for part in parts for op in part.fallbacks)),
+        loaded=sum(part.loaded for part in parts),
     )

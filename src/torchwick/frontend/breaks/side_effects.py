@@ -84,6 +84,7 @@ class SideEffects:
         if id(value) in self._heap.new_classes:
             raise Unsupported(f"the class `{value.__name__}` that the call defined outlives it", "Define it outside.")
         if is_atom(value) or is_permanent(value) or value is NULL or value is MISSING or type(value) is Bytecode:
+            self._heap.note_use(*(value if type(value) is tuple else [value]))
             return self._writer.constant(value)
         if id(value) not in self._names:
             code = self._making(value)

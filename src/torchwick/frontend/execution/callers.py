@@ -26,7 +26,15 @@ def is_own(code: types.CodeType) -> bool:
 
 
 def caller_of(frame: Frame) -> Caller:
-    return _relocated(_CALLS, *frame.location, frame.code.co_name), frame.globals
+    return stand_in(frame.location, frame.code.co_name), frame.globals
+
+
+def stand_in(location: errors.Location, name: str) -> types.CodeType:
+    return _relocated(_CALLS, *location, name)
+
+
+def is_stand_in(code: types.CodeType) -> bool:
+    return code == _relocated(_CALLS, code.co_filename, code.co_firstlineno, code.co_name)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,4 +20,5 @@ class Findings:
     constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`
     unrolled: set[Any] = field(default_factory=set)  # the loops that could not be rolled
     stacked: set[Any] = field(default_factory=set)  # those that this attempt has left a `Stacked` for
+    made_for_real: set[Any] = field(default_factory=set)  # the first imports, and the misses of cached functions
     cached_calls_made: int = 0  # how many of the calls to cached functions have been made for real

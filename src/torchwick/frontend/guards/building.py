@@ -29,6 +29,7 @@ class Guards:
         self._steps: dict[str, Step] = {}  # by their code
         self._variables: dict[str, Variable] = {}  # by the code of their definition
         self._labels: dict[str, str] = {}
+        self._preparations: list[tuple[int, Source]] = []
 
     # Sources
 
@@ -37,6 +38,9 @@ class Guards:
         if constant is None:
             constant = self._constants[id(value)] = Constant(value, self._writer.constant(value))
         return Constant(value, constant.code, label) if label else constant
+
+    def constant_values(self) -> list[Any]:
+        return [constant.value for constant in self._constants.values()]
 
     def element(self, source: Source, position: int) -> Item:
         return Item(source, self.constant(position), f"{source.label}[{position}]")
@@ -104,7 +108,13 @@ class Guards:
         """Whether the caller is handling an exception."""
         self.identity(IsNone(Result(self.constant(sys.exception), (), "")), not truth)
 
+    def prepare(self, call: Callable[[], Any]) -> None:
+        """The capture has made this call for real. A process that only loads the guards must make it here too."""
+        self._preparations.append((len(self._steps), Result(self.constant(call), (), "")))
+
     def build(self, *groups: Iterable[Source]) -> GuardProgram:
         """A call that passes gets a tuple of values for each group of sources."""
         fetched = tuple(map(tuple, groups))
-        return GuardProgram(tuple(self._steps.values()), fetched, self._writer.namespace, self._labels)
+        return GuardProgram(
+            tuple(self._steps.values()), fetched, self._writer.namespace, self._labels, tuple(self._preparations)
+        )

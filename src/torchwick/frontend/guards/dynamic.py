@@ -38,6 +38,14 @@ class DynamicValues:
         self._first = self._present | self._first
         self._present = {}
 
+    def summary(self) -> str:
+        """Equal for histories from which captures would be alike."""
+        return repr((self._first, sorted(map(repr, self._varying))))
+
+    def absorb(self, other: DynamicValues) -> None:
+        self._first = other._first | self._first
+        self._varying |= other._varying
+
     def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
         """A float of zero or NaN never does, since equality cannot guard it."""
         if type(value) in (float, numpy.float64) and self.dynamic is not False and _LEARNING_RATE.search(label):

@@ -17,7 +17,7 @@ from torchwick.frontend.guards import labels, predicates, sources
 from torchwick.frontend.guards.predicates import GuardProgram, Predicate
 from torchwick.frontend.guards.sources import Constant, Source, Variable
 from torchwick.frontend.values import MISSING, is_atom, metadata_of
-from torchwick.ir.symbolic import Symbolic, text_with_names
+from torchwick.ir.symbolic import FUNCTIONS, Symbolic, text_with_names
 from torchwick.ir.types import TensorType, dense_strides
 
 _MODES = {"torch.is_grad_enabled()": "grad mode", "torch.is_inference_mode_enabled()": "inference mode"}
@@ -101,12 +101,12 @@ class GuardExplanations:
 
     def __call__(self, args: Any, kwargs: Any) -> Recompile:
         """Runs the guards a step at a time, since the one that fails is usually among the first."""
-        scope = self._program.constants | {sources.ARGS.code: args, sources.KWARGS.code: kwargs}
+        scope = FUNCTIONS | {sources.ARGS.code: args, sources.KWARGS.code: kwargs}
         for position, step in enumerate(self._program.steps):
             try:
                 if isinstance(step, Variable):
-                    scope[step.code] = eval(step.definition.code, scope)
-                elif not eval(step.code, scope):
+                    scope[step.code] = step.definition.read(scope)
+                elif not step.holds(scope):
                     return self._failure(step, scope)
             except Exception:
                 return self._loss(position)
@@ -128,7 +128,7 @@ class GuardExplanations:
             now = "".join(f"; {self._label(name) or name} is now {scope[name]}" for name in _symbols_in(guard))
             remedy = _SMALL if type(guard) is predicates.IsAtLeastTwo else _KEEP
             return Recompile(f"it assumed that {claim}{now}", guard.location, remedy)
-        value = eval(subject.code, scope)
+        value = subject.read(scope)
         remedy = _NUMBER if type(value) in (int, float) else _KEEP
         if type(guard) is predicates.HasTensorType and not eval(guard.shape_test, scope):
             remedy = _SMALL if {0, 1} & set(value.shape) else _SIZES

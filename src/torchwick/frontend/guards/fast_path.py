@@ -25,6 +25,8 @@ from torchwick.host.pysource import FunctionWriter
 
 _FIRST_SNAPSHOT = 20  # calls. A snapshot costs about as much as that many runs of the guards.
 _LONG_LIVED = 200  # calls. After that, a change is taken to be an event, like `train()`, and no habit.
+_FEW_STEPS = 100
+_INTERPRETED_RUNS = 200
 _CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, list, tuple, frozenset)
 
 
@@ -34,8 +36,8 @@ class GuardCheck:
     def __init__(self, program: GuardProgram) -> None:
         self.program = program
         self.explain = GuardExplanations(program)
-        lines = [*lines_of(program.steps), f"return locals() if shows else {program.result}"]
-        self._in_full = _guarded(program.constants, lines, "shows=False")
+        self._runs_left = _INTERPRETED_RUNS
+        self._in_full: Callable[..., Any] = self._compiled() if len(program.steps) <= _FEW_STEPS else self._interpreted
         self.run: Callable[..., Any] = self._slowly
         self._wait = _FIRST_SNAPSHOT
         self.passes = 0  # counted only while the guards run in full
@@ -46,6 +48,17 @@ class GuardCheck:
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         return self.run(args, kwargs)
+
+    def _compiled(self) -> Callable[..., Any]:
+        lines = [*lines_of(self.program.steps), f"return locals() if shows else {self.program.result}"]
+        return _guarded(self.program.constants, lines, "shows=False")
+
+    def _interpreted(self, args: Any, kwargs: Any, shows: bool = False) -> Any:
+        """As a rule the fast path takes over before compiling all the steps would pay."""
+        self._runs_left -= 1
+        if self._runs_left <= 0:
+            self._in_full = self._compiled()
+        return self.program.interpreted(args, kwargs, shows)
 
     def let_go(self) -> None:
         """A snapshot keeps what it watches alive. If that has changed, it may be a model that has been replaced."""
@@ -73,14 +86,14 @@ class GuardCheck:
                 self._renew(args, kwargs)
             except (Unsupported, Exception):  # as where there is no native code. Only speed is lost.
                 logging.getLogger("torchwick").debug("guards will run in full", exc_info=True)
-                self.run = self._in_full
+                self.run = self._in_full = self._compiled()
 
     def _renew(self, args: Any, kwargs: Any) -> None:
         variables = self._in_full(args, kwargs, True)
         old = self._snapshot
         new = _Snapshot()
         if not footprints.is_usable():
-            self.run = self._in_full
+            self.run = self._in_full = self._compiled()
         elif variables is not None:
             if old.steps and old.uses[0] < _LONG_LIVED:
                 self._restless.update(old.changed())

@@ -18,6 +18,10 @@ class Source:
     code: str
     label: str
 
+    def read(self, scope: dict[str, Any]) -> Any:
+        """What `code` would give. The scope has the parameters and the variables."""
+        return scope[self.code]
+
     @property
     def is_argument(self) -> bool:
         """Whether it is reached from what the call was given, with no variable on the way."""
@@ -51,6 +55,9 @@ class Constant(Source):
         self.value = value
         self.code = code
         self.label = label
+
+    def read(self, scope: dict[str, Any]) -> Any:
+        return self.value
 
 
 class Variable(Source):
@@ -86,6 +93,9 @@ class Attribute(Source):
     def is_argument(self) -> bool:
         return self.base.is_argument
 
+    def read(self, scope: dict[str, Any]) -> Any:
+        return getattr(self.base.read(scope), self.name)
+
 
 class Item(Source):
     __slots__ = ("base", "key")
@@ -99,6 +109,9 @@ class Item(Source):
     @property
     def is_argument(self) -> bool:
         return self.base.is_argument
+
+    def read(self, scope: dict[str, Any]) -> Any:
+        return self.base.read(scope)[self.key.value]
 
 
 class Field(Source):
@@ -117,6 +130,9 @@ class Field(Source):
     def descriptor(self) -> Any:
         return self.getter.value.__self__
 
+    def read(self, scope: dict[str, Any]) -> Any:
+        return self.getter.value(self.base.read(scope))
+
 
 class Contents(Source):
     """A tuple of all that a method such as `dict.keys` finds in a container."""
@@ -128,6 +144,9 @@ class Contents(Source):
         self.reader = reader
         self.code = f"tuple({reader.code}({base.code}))"
         self.label = label
+
+    def read(self, scope: dict[str, Any]) -> Any:
+        return tuple(self.reader.value(self.base.read(scope)))
 
 
 class Dimension(Source):
@@ -141,6 +160,9 @@ class Dimension(Source):
         self.dim = dim
         self.code = f"{base.code}.{method}({dim})"
         self.label = f"{base.label}.{method}({dim})"
+
+    def read(self, scope: dict[str, Any]) -> Any:
+        return getattr(self.base.read(scope), self.method)(self.dim)
 
 
 class Result(Source):
@@ -160,6 +182,10 @@ class Result(Source):
         self.code = f"{function.code}({', '.join(listed)})"
         self.label = label
 
+    def read(self, scope: dict[str, Any]) -> Any:
+        keywords = self.keywords.value if self.keywords else {}
+        return self.function.value(*[argument.read(scope) for argument in self.arguments], **keywords)
+
 
 class IsNone(Source):
     __slots__ = ("base",)
@@ -168,3 +194,6 @@ class IsNone(Source):
         self.base = base
         self.code = f"({base.code} is None)"
         self.label = ""
+
+    def read(self, scope: dict[str, Any]) -> Any:
+        return self.base.read(scope) is None

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchwick.errors import Unsupported, is_library
+from torchwick.errors import Unsupported, is_installed, is_library
 from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.library import ordering
 from torchwick.frontend.library.interface import CallContext
@@ -52,6 +52,12 @@ def call_cached(vm: CallContext, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
             raise ExemptBreak(f"the cached function `{name_of(wrapper)}` has to run", "Call it once beforehand.")
         result = _fill(vm, call, key)
         vm.plan.findings.cached_calls_made = len(vm.cached_calls) + 1
+        vm.plan.findings.made_for_real.add((id(wrapper), key))
+    if (id(wrapper), key) in vm.plan.findings.made_for_real:
+        code = getattr(inspect.unwrap(cache.body), "__code__", None)
+        if not (is_routine or (code and is_installed(code.co_filename))):
+            vm.heap.tie_to_process("a call of the program's own cached function")
+        guards.prepare(functools.partial(_fill_if_there_is_room, call))
     vm.cached_calls.append(None if is_routine or vm.is_in_subgraph else call)
     return vm.heap.adopt(result, source)
 
@@ -110,6 +116,11 @@ def _fill(vm: CallContext, call: functools.partial[Any], key: Any) -> Any:
             return call()
     except Exception as error:
         raise ExemptBreak(f"`{name_of(call.func)}` raised {type(error).__name__}", "") from error
+
+
+def _fill_if_there_is_room(call: functools.partial[Any]) -> None:
+    if not lru_caches.Cache(call.func).is_full:
+        call()
 
 
 class Uses:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import sys
 from typing import Any
 
-from torchwick.errors import Unsupported, is_library
+from torchwick.errors import Unsupported, is_installed
 from torchwick.frontend.library import ordering
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.values import ExemptBreak, natively
@@ -20,6 +21,10 @@ def import_module(vm: CallContext, name: str, package: str | None = None) -> Any
     if is_early and not _is_installed(name.partition(".")[0]):
         vm.shadows.get(vm.heap.constant(sys.modules), name)
         raise ExemptBreak(f"`{name}` is imported for the first time", "Import it outside the function.")
+    if name not in sys.modules:
+        vm.plan.findings.made_for_real.add(name)
+    if name in vm.plan.findings.made_for_real:
+        vm.heap.guards.prepare(functools.partial(importlib.import_module, name))
     try:
         importlib.import_module(name)
     except Exception as error:
@@ -35,4 +40,4 @@ def _is_installed(package: str) -> bool:
         getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
     )
     file = spec.origin or "" if spec else ""
-    return package in sys.stdlib_module_names or is_library(file) or "site-packages" in file
+    return package in sys.stdlib_module_names or is_installed(file)

@@ -49,6 +49,8 @@ def call_native(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs: d
 
 def _call_method(vm: CallContext, method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__objclass__, method.__name__
+    if name == "__hash__":
+        vm.heap.tie_to_process("a hash")
     if name in ("__getattribute__", "__setattr__", "__delattr__") and not (args and isinstance(args[0], str)):
         return MISSING
     if name == "__getattribute__":

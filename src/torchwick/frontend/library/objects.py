@@ -211,11 +211,13 @@ def is_callable(vm: CallContext, value: Any) -> bool:
 
 @handles(id)
 def identity(vm: CallContext, value: Any) -> int:
-    return id(vm.heap.pin(value))
+    vm.heap.addresses.add(address := id(vm.heap.single_out(value)))
+    return address
 
 
 @handles(object.__hash__)
 def identity_hash(vm: CallContext, value: Any) -> int:
+    vm.heap.tie_to_process("an address")
     return object.__hash__(vm.heap.pin(value))
 
 

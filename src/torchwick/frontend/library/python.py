@@ -205,6 +205,7 @@ def fold_numbers(function: Any, vm: CallContext, iterable: Any, *start: Any, **n
         return vm.call_polyfill(desugared.fold_lazily, function, loop, iterable, *start, **named_start)
     values = protocols.all_items(vm, iterable)
     if all(type(value) in ATOM_TYPES for value in (*values, *start, *named_start.values())):
+        vm.heap.note_use(*values)
         return natively(function, values, *start, **named_start)
     return vm.call(loop, values, *start, **named_start)
 

@@ -93,7 +93,9 @@ class Classes:
         for cls in classes:
             if is_frozen_class(cls):
                 found = _NAMESPACE.__get__(cls).get(name, MISSING)
-                found = found if found is MISSING else self._heap.constant(found)
+                if found is not MISSING:
+                    self._heap.provenance.members[id(found)] = cls, name
+                    found = self._heap.constant(found)
             else:
                 found = self._shadows.get(self.namespace(cls), name)
             if found is not MISSING:

@@ -15,7 +15,7 @@ from torchwick.errors import Unsupported
 from torchwick.frontend.objects import polyfills, protocols
 from torchwick.frontend.objects.attributes import special_method
 from torchwick.frontend.objects.interface import ObjectSpace
-from torchwick.frontend.objects.plain import as_key, by_value, is_plain
+from torchwick.frontend.objects.plain import as_key, by_value, is_plain, note_order
 from torchwick.frontend.objects.shadows import CONTAINERS, FROZEN_DICTS, MAPPINGS, container_kind
 from torchwick.frontend.values import (
     ATOM_TYPES,
@@ -146,6 +146,8 @@ def call_method(vm: ObjectSpace, method: Any, container: Any, /, *args: Any, **k
             return vm.call_polyfill(polyfills.update_by_items, container, list(dict(*args, **kwargs).items()))
         if name not in ("__iter__", "__reversed__", "keys", "values", "items"):
             raise Unsupported(f"`{name_of(method)}` would call Python methods of `{type(container).__name__}`")
+    if name in ("__iter__", "pop"):
+        note_order(vm, container)
     contents = container if owner is tuple else vm.shadows.contents(container)
     # A copy is of the builtin kind itself, and may have its own version of the method.
     own_method = method if contents is container else getattr(type(contents), name)

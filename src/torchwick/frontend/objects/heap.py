@@ -7,6 +7,7 @@ adopted is new, and belongs to the capture alone.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -56,10 +57,22 @@ class Effect(NamedTuple):
     kwargs: dict[str, Any]
 
 
+@dataclass
+class Provenance:
+    """What it takes to decide whether a capture would hold in another process. The sets are of ids."""
+
+    tracked: set[int] = dataclasses.field(default_factory=set)
+    read_natively: set[int] = dataclasses.field(default_factory=set)  # without guards on their contents
+    members: dict[int, tuple[type, str]] = dataclasses.field(default_factory=dict)  # of immutable classes
+    ties_to_process: str | None = None  # what it has used that only this process has
+
+
 class Heap:
     def __init__(self, tracing: Tracing, plan: CapturePlan) -> None:
         self.guards = Guards(tracing.locate)
         self.effects: list[Effect] = []
+        self.provenance = Provenance()
+        self.addresses: set[int] = set()  # that `id` has given
         self.inputs: list[TrackedObject] = []
         self.new_classes: dict[int, type] = {}
         self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
@@ -137,6 +150,7 @@ class Heap:
 
     def _register(self, value: Any, source: Source, stand_in: Any) -> TrackedObject:
         tracked = self._tracked[id(value)] = self._tracked[id(stand_in)] = TrackedObject(value, source, stand_in)
+        self.provenance.tracked.add(id(value))
         return tracked
 
     def _has_dynamic_parts(self, value: Any, label: str) -> bool:
@@ -220,10 +234,25 @@ class Heap:
 
     def pin(self, value: Any) -> Any:
         """Guards that a tracked object is this very one, and returns the real thing."""
+        real = self.single_out(value)
+        if self.tracked(real):
+            self.provenance.read_natively.add(id(real))
+        return real
+
+    def single_out(self, value: Any) -> Any:
+        """Like `pin`, for a caller that uses only its identity, or reads it only through guards."""
         if tracked := self.tracked(value):
             self.guards.identity(tracked.source, tracked.value)
             return tracked.value
         return value
+
+    def tie_to_process(self, cause: str) -> None:
+        self.provenance.ties_to_process = f"it rests on {cause}, at {self._tracing.locate()}"
+
+    def note_use(self, *values: Any) -> None:
+        """Of numbers. An address may serve as a key, and be tested for equality, in any process."""
+        if self.addresses and any(type(value) is int and value in self.addresses for value in values):
+            self.tie_to_process("an address")
 
     def identical(self, first: object, second: object) -> bool:
         for choice, rival in ((first, second), (second, first)):
@@ -258,7 +287,7 @@ class Heap:
         """Calls a function that only reads tracked state, and has the guards call it again."""
         args, kwargs = self.real_arguments(function, args, kwargs)
         try:
-            value = self.pin(function)(*args, **kwargs)
+            value = self.single_out(function)(*args, **kwargs)
         except Exception as error:
             raise Unsupported(f"`{name_of(function)}` raised {type(error).__name__}") from error
         constant = self.guards.constant
@@ -274,7 +303,7 @@ class Heap:
             raise Unsupported(f"`{name_of(function)}` is given an object that was made during the call")
         if any(isinstance(arg, FakeTensor) for arg in (*args, *kwargs.values())):
             raise Unsupported(f"`{name_of(function)}` is given a tensor")
-        return tuple(map(self.pin, args)), {name: self.pin(arg) for name, arg in kwargs.items()}
+        return tuple(map(self.single_out, args)), {name: self.single_out(arg) for name, arg in kwargs.items()}
 
     def read_field(self, owner: Any, field: Any) -> Any:
         """Reads through a slot or C-level descriptor. An unset one gives MISSING."""
@@ -340,6 +369,9 @@ class Heap:
     def log(self, written: TrackedObject, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.rely_on_identity(written)
         self.effects.append(Effect(function, args, kwargs))
+
+    def has_written(self, value: Any) -> bool:
+        return any(target is value for target in self.written())
 
     def written(self) -> list[Any]:
         """The tracked objects that the effects change."""

@@ -14,7 +14,7 @@ class Cache:
     """The garbage collector is told of the wrapper's parts, last of all these six."""
 
     def __init__(self, wrapper: Any) -> None:
-        self.entries, self.body, self._keywords_mark, _, _, _ = gc.get_referents(wrapper)[-6:]
+        self.entries, self.body, self.keywords_mark, _, _, _ = gc.get_referents(wrapper)[-6:]
         self.limit: int | None = type(wrapper).cache_info(wrapper).maxsize
         self._is_typed: bool = wrapper.cache_parameters()["typed"]
         self.lookup: Any = dict.get if self.limit is None else _linked_result  # takes `entries`, a key and a default
@@ -22,7 +22,7 @@ class Cache:
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) == 1 and type(args[0]) in (int, str) and not kwargs and not self._is_typed:
             return args[0]
-        named = [self._keywords_mark, *(part for item in kwargs.items() for part in item)] if kwargs else []
+        named = [self.keywords_mark, *(part for item in kwargs.items() for part in item)] if kwargs else []
         kinds = map(type, (*args, *kwargs.values())) if self._is_typed else ()
         return *args, *named, *kinds
 

@@ -36,6 +36,7 @@ def snapshot(vm: HeapView, value: Any, leaf: Callable[[Any], Any]) -> Any:
     """A deep copy of builtin containers. `leaf` decides about every other object."""
     kind = type(value)
     if kind in ATOM_TYPES and kind is not torch.Size:
+        vm.heap.note_use(value)
         return value
     if kind is Choice:
         value.demand()
@@ -53,11 +54,23 @@ def snapshot(vm: HeapView, value: Any, leaf: Callable[[Any], Any]) -> Any:
     if container_kind(value) is not kind:
         return leaf(value)
     contents = vm.shadows.contents(value)
+    note_order(vm, value)
     if kind in MAPPINGS:
         copied = {snapshot(vm, key, leaf): snapshot(vm, item, leaf) for key, item in contents.items()}
         return kind(copied)
     copies = [snapshot(vm, item, leaf) for item in contents]
     return contents.copy() if kind in (set, frozenset) else kind(copies)
+
+
+def note_order(vm: HeapView, container: Any) -> None:
+    """The guards see the order of a set from before the call. That of a new one rests on this process's hashes."""
+    if issubclass(type(container), set | frozenset):
+        members = vm.shadows.contents(container)
+        is_guarded = vm.heap.tracked(container) and not vm.heap.has_written(container)
+        if not is_guarded and len(members) > 1:
+            vm.heap.note_use(*members)
+            if not all(type(member) is int for member in members):
+                vm.heap.tie_to_process("the order of a set")
 
 
 def by_value(vm: HeapView, value: Any) -> Any:
@@ -129,5 +142,5 @@ def as_key(vm: HeapView, key: Any) -> Any:
         for part in parts_of(key):
             as_key(vm, part)
     else:
-        vm.heap.pin(key)
+        (vm.heap.single_out if hasher is object.__hash__ else vm.heap.pin)(key)
     return key

@@ -79,6 +79,7 @@ def _would_decline(method: Any, other: Any) -> bool:
 
 
 def binary(vm: ObjectSpace, name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    vm.heap.note_use(left, right)
     if type(left) is Choice or type(right) is Choice:
         return extremes.operate(vm, name, left, right, in_place)
     if numbers.is_dynamic(left) or numbers.is_dynamic(right):
@@ -98,6 +99,8 @@ def _fixed_unless_for_a_tensor(left: Any, right: Any) -> tuple[Any, Any]:
 
 
 def compare(vm: ObjectSpace, name: str, left: Any, right: Any) -> Any:
+    if name not in ("eq", "ne"):
+        vm.heap.note_use(left, right)
     if numbers.is_dynamic(left) or numbers.is_dynamic(right):
         if numbers.is_number(left) and numbers.is_number(right):
             return numbers.operate(name, left, right)

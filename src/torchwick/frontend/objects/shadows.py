@@ -116,6 +116,8 @@ class Shadows:
 
     def get(self, mapping: Any, key: Any) -> Any:
         """The entry, or MISSING. The key must be hashable without running Python code."""
+        if type(key) is int and key in self._heap.addresses and not self.length(mapping):
+            return MISSING  # with no guard that names the address
         found = self._uncopied(mapping) if type(key) is str or is_constant_key(key) else None
         if found is None:
             contents = self.contents(mapping)

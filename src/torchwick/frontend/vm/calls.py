@@ -125,4 +125,4 @@ def call_python(
         variables.update(zip(code.co_freevars, part("__closure__")))
     builtins = vm.heap.constant(_FUNCTION_FIELDS["__builtins__"].__get__(function))
     resumable &= not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
-    return vm.run(Frame(code, decode(code), vm.heap.pin(namespace), builtins, variables, is_resumable=resumable))
+    return vm.run(Frame(code, decode(code), vm.heap.single_out(namespace), builtins, variables, is_resumable=resumable))

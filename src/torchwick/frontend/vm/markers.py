@@ -102,6 +102,7 @@ def constant_result(vm: CallRunner, function: Any, args: tuple[Any, ...], kwargs
         args, kwargs = _for_real_call(vm, (args, kwargs))
     except Unsupported:
         return MISSING
+    vm.heap.tie_to_process("a result that is assumed constant")
     results = vm.plan.findings.constant_results
     function = vm.heap.pin(function)
     if vm.constant_calls == len(results):
@@ -151,6 +152,7 @@ def call_allowed(vm: CallRunner, function: Any, args: Any, kwargs: Any, interpre
 
 def _run_on_fakes(vm: CallRunner, function: Any, args: Any, kwargs: Any) -> Any:
     """Nothing that it reads is guarded but its arguments, as the marker promises."""
+    vm.heap.tie_to_process("a function that is run whole")
     args, kwargs = _for_real_call(vm, (args, kwargs), fixes_numbers=False)
     result = tensors.recorded(vm, vm.heap.pin(function), *args, **kwargs)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in vm.tracing.graph.constants.values()):

@@ -1,0 +1,57 @@
+"""What a compiled callable keeps: for each place where a piece of it starts, a variant for each kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchwick.errors import Location, Unsupported
+from torchwick.frontend.breaks.resuming import Invocation
+from torchwick.frontend.guards.dynamic import DynamicValues
+from torchwick.frontend.guards.fast_path import GuardCheck
+from torchwick.host.pysource import positional_names
+from torchwick.runtime.backends import Tally
+
+
+class Variant(NamedTuple):
+    check: GuardCheck
+    run: Callable[..., Any] | None = None  # None when calls like this one cannot be captured
+    finish: Callable[..., Any] | None = None
+    reason: Unsupported | None = None
+    speculates: bool = False
+    catches: bool = False
+    trains: bool = False
+    tally: Tally | None = None
+    broken_by: tuple[str, Location | None, str] | None = None  # the cause, its place and a remedy
+    has_ops: bool = True
+    stops_at_subclass: bool = False
+    is_loaded: bool = False  # from the disk cache
+
+
+class Site:
+    """The start of the call, or a place where it goes on after a break."""
+
+    def __init__(self, dynamic: bool | None, trusts_errors: bool) -> None:
+        self.variants: tuple[Variant, ...] = ()
+        self.history = DynamicValues(dynamic)
+        self.trusts_errors = trusts_errors  # an op that fails on fakes is taken to fail in eager too
+        self.is_faulty = False  # a compile has failed here, so no more are tried
+        self.has_delayed = False
+        self.has_retried = False
+        self.loaded: set[str] = set()  # the keys of the stored variants that it has had
+
+    def delay(self, call: Invocation) -> None:
+        """Only notes a first call's sizes and numbers, so that one compile serves those that turn out to vary."""
+        self.has_delayed = True
+        names = positional_names(call.function, len(call.args))
+        for name, value in [*zip(names, call.args), *call.kwargs.items()]:
+            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+                self.history.tensor_type(name, value, lambda key, example, method, dim: example)
+            else:
+                self.history.number_varies(name, value, is_argument=True)
+        self.history.end_capture()
+
+    def replace(self, old: Variant, *new: Variant) -> None:
+        self.variants = tuple(each for variant in self.variants for each in (new if variant is old else [variant]))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torchwick.runtime.graph import Graph
     from torchwick.runtime.program import Program
     from torchwick.runtime.recording import make_graph, trace
+    from torchwick.runtime.warming import warm_up
 else:
     __getattr__ = importing.LazyNames(
         globals(),
@@ -36,6 +37,7 @@ else:
             **dict.fromkeys(["decompositions", "register_decomposition"], "torchwick.runtime.decompositions"),
             "export": "torchwick.exporting.api",
             "quantize": "torchwick.quantization.api",
+            "warm_up": "torchwick.runtime.warming",
             "Graph": "torchwick.runtime.graph",
             "Program": "torchwick.runtime.program",
             **dict.fromkeys(["make_graph", "trace"], "torchwick.runtime.recording"),
@@ -82,6 +84,7 @@ __all__ = [
     "set_stance",
     "stats",
     "trace",
+    "warm_up",
     "while_loop",
 ]
 

@@ -12,7 +12,7 @@ import torchwick
 from torchwick.host import target
 from torchwick.host.settings import CodeSettings
 from torchwick.kernels.mt19937 import mask_drawer
-from torchwick.llvm import jit
+from torchwick.llvm import emitting, jit
 from torchwick.llvm.launcher import Launcher
 from torchwick.llvm.renderer import render
 from torchwick.schedule import pipeline
@@ -38,7 +38,7 @@ def forced(monkeypatch):
 def elf_machine(entry, baseline):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return jit.object_code(jit.with_callees(entry, ()), jit.target_machine(baseline))[18]
+    return emitting.object_code(jit.with_callees(entry, ()), emitting.target_machine(baseline))[18]
 
 
 @cases("family", FAMILIES)

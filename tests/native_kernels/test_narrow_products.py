@@ -13,7 +13,7 @@ import torchwick
 from torchwick.host import target
 from torchwick.kernels.gemm import microkernels, packed_tiles, tiles
 from torchwick.kernels.ir import dots
-from torchwick.llvm import jit, trials
+from torchwick.llvm import emitting, trials
 from torchwick.llvm.renderer import render
 from torchwick.ops import packed
 from torchwick.ops.quantized import BITS, Format
@@ -240,7 +240,7 @@ def test_compiling_for_the_real_target(instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     function = render(packed_tiles.packed_tile(tile, Format(bits, 2 if bits == 16 else 32), False, real.registers))
-    assert jit.assembly([function], jit.target_machine(real)).count(instruction) >= tile.rows * tile.vectors
+    assert emitting.assembly([function], emitting.target_machine(real)).count(instruction) >= tile.rows * tile.vectors
 
 
 def test_a_microkernel_that_gives_wrong_sums_gives_way(monkeypatch, caplog, uncached):

@@ -12,7 +12,7 @@ from oracle import assert_compiled, assert_same, cases, check_native
 
 import torchwick
 from torchwick.host import cache, importing
-from torchwick.llvm import allocating, building, executable, jit
+from torchwick.llvm import allocating, building, emitting, executable, jit
 from torchwick.runtime.function import Compiler
 from torchwick.schedule import pipeline
 
@@ -30,7 +30,7 @@ def compiles_when_new(monkeypatch):
     made = []
     monkeypatch.setattr(Compiler, "_entries_for", lambda *args: None)  # or no back end would be asked
     allocating._allocate()  # which is made once in a process
-    for module, name in ((pipeline, "schedule"), (jit, "object_code")):
+    for module, name in ((pipeline, "schedule"), (emitting, "object_files")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
 

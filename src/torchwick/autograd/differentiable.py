@@ -33,17 +33,20 @@ class Differentiable:
         self._symbols = len(parts.symbols)
         for (_, link), saved in zip(links, parts.saved):
             link.unwatched |= self._sharing_with(link.unwatched, parts.forward, saved)
-        backward = [
+        self._backward = backward = [
             Backward(*link, graph, saved, compiler)
             for link, graph, saved in zip(links, parts.backward, self._saved_places(parts))
         ]
         if parts.symbols:  # compiling may assume more about them, which the forward pass must check
-            for segment in backward:
-                segment.compile()
+            self.compile_backward()
         kept = {place for segment in backward for place in (*segment.saved, *segment.held)}
         self._kept_results = [place for place in self._results if place in kept]
         self._steps = _in_order([*backward, *map(_Viewing, joint.views)])
         self._forward = compiler.compile(parts.forward)
+
+    def compile_backward(self) -> None:
+        for segment in self._backward:
+            segment.compile()
 
     def _saved_places(self, parts: SplitGraphs) -> list[list[int]]:
         """What the caller cannot reach has a place after all the others."""

@@ -21,7 +21,7 @@ from torchwick.autograd.replay import SavedCall, linked_gradients
 from torchwick.autograd.splitting import pruned
 from torchwick.dispatch.replay import Runner, replay_subgraph
 from torchwick.errors import CheckFailed
-from torchwick.host import dump, interrupts, pyruntime, torch_private
+from torchwick.host import background, dump, interrupts, pyruntime, torch_private
 from torchwick.ir.graph import Graph
 
 _SPENT = (
@@ -66,7 +66,8 @@ class Backward:
         self._run: Runner | None = None
 
     def compile(self) -> Runner:
-        with pyruntime.compiling, pyruntime.suited_to_compiling(), dump.compile_of("backward"):
+        lock = pyruntime.compiling_in_background if background.is_in_a_job() else pyruntime.compiling
+        with lock, pyruntime.suited_to_compiling(), dump.compile_of("backward"):
             if self._run is None:
                 self._run = self._compile()
                 self._compiler.note_more_code()

@@ -14,7 +14,7 @@ from torchwick.dispatch.fake_tensor import require_typed
 from torchwick.dispatch.randomness import RandomState
 from torchwick.dispatch.schema import OnCopies, argument, behaviour, is_custom, with_written_results, written_arguments
 from torchwick.errors import NeedsData, Unsupported
-from torchwick.host import torch_private
+from torchwick.host import background, torch_private
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.types import CPU, TensorType
 from torchwick.ops.table import PRIMITIVES, Call, Kind
@@ -29,6 +29,8 @@ def types_from_eager(call: Call, *, trust_errors: bool) -> Any:
     A kernel may reject the made-up data and not the call. So, unless `trust_errors`, other data gets a turn, and then
     the meta kernel, which comes last because it is slow to load and not always right about strides.
     """
+    if behaviour(call.op).is_random and background.is_in_a_job():  # a trial would draw beside the program
+        return _run_on_meta(call)
     try:
         return _run(call, integer_fill=0)
     except Exception:

@@ -16,8 +16,9 @@ from torchwick.exporting import ordering, sizes
 from torchwick.exporting.capturing import Whole, capture_whole
 from torchwick.frontend.values import UsesSubclass, is_atom
 from torchwick.host import pyruntime
+from torchwick.runtime.declared_sizes import declared
 from torchwick.runtime.fitting import Limit
-from torchwick.runtime.patterns import Fixed, Signature, pattern_of, tips
+from torchwick.runtime.patterns import Fixed, Signature, Slot, pattern_of, tips
 from torchwick.runtime.program import Method, Program, Variant, is_method_name, mirror, module_of, state_of, tables_of
 
 
@@ -102,7 +103,10 @@ def _captures(model: Any, args: Any, kwargs: Any, dynamic: Any) -> tuple[list[Wh
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     try:
         signature, examples = _signature(model, args, dict(kwargs))
-        groups = sizes.declared(dynamic, signature, examples)
+        slots = {
+            name: [tip for _, tip in tips(part) if isinstance(tip, Slot)] for name, part in signature.patterns.items()
+        }
+        groups = declared(dynamic, {name: [slot.number for slot in slots[name]] for name in slots}, examples)
         capture = functools.partial(capture_whole, model, signature, len(args))
         exploration = sizes.Exploration(capture, examples, groups)
         wholes = exploration.captures()

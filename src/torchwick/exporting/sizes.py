@@ -9,107 +9,26 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from torchwick.errors import BranchMismatch, GuardFailed, Unsupported, describe
 from torchwick.exporting.capturing import Keys, Whole
 from torchwick.ir.symbolic import Symbolic, substituted
-from torchwick.ir.types import TensorType, dense_strides
+from torchwick.ir.types import TensorType
 from torchwick.passes.assumptions import solve_equalities
+from torchwick.runtime.declared_sizes import LARGEST_PROBE, Group, Groups, Sizes, edges_of, resized
 from torchwick.runtime.fitting import Limit, layouts_for
-from torchwick.runtime.patterns import Signature, Slot, tips
 
 MOST_CAPTURES = 24  # for one method, beyond the first
 _MOST_CHANGED = 4  # sizes that differ from the first capture's at once
 _MOST_CANDIDATES = 5000
-_LARGEST_PROBE = 2**25  # elements
-
-
-class Group(NamedTuple):
-    """Dimensions that vary in step: those inside one argument that have the same position and example."""
-
-    argument: str
-    dim: int
-    example: int
-    least: int
-    most: int | None
-    is_named: bool  # the user asked for it, so it is an error if the model fixes it
-
-    def allows(self, size: int) -> bool:
-        return self.least <= size <= (math.inf if self.most is None else self.most)
-
-
-Groups = list[dict[int, Group]]  # for each input, by dimension
-Sizes = dict[Group, int]
-
-
-def declared(dynamic: Any, signature: Signature, examples: Sequence[torch.Tensor]) -> Groups:
-    if type(dynamic) is not bool and not isinstance(dynamic, Mapping):
-        raise TypeError(f"`dynamic` must be a bool, or a dict from argument name to dimensions, not {dynamic!r}")
-    groups: Groups = [{} for _ in examples]
-    for name, dims in (dict.fromkeys(signature.patterns, dynamic) if type(dynamic) is bool else dynamic).items():
-        if name not in signature.patterns:
-            raise ValueError(f"`dynamic` names `{name}`, but the arguments are ({', '.join(signature.patterns)})")
-        inputs = [tip.number for _, tip in tips(signature.patterns[name]) if isinstance(tip, Slot)]
-        if not inputs and dims and type(dynamic) is not bool:
-            raise ValueError(f"`{name}` holds no tensor, so it cannot vary. Pass a number that varies as a tensor.")
-        for dim, bounds in _ranges(name, dims, [examples[position].ndim for position in inputs]).items():
-            having = [position for position in inputs if -examples[position].ndim <= dim < examples[position].ndim]
-            if not having:
-                raise ValueError(f"`dynamic` names dimension {dim} of `{name}`, which has no such dimension")
-            for position in having:
-                shape = examples[position].shape
-                group = Group(name, dim % len(shape), shape[dim], *bounds, is_named=dims is not True)
-                if group.allows(group.example):
-                    groups[position][group.dim] = group
-                elif group.is_named:
-                    raise ValueError(f"dimension {dim} of `{name}` is {shape[dim]} in the example, outside its range")
-    return [dict(sorted(dims.items())) for dims in groups]
-
-
-def _ranges(name: str, dims: Any, ranks: list[int]) -> dict[int, tuple[int, int | None]]:
-    if dims is None or type(dims) is bool:
-        dims = range(max(ranks, default=0) if dims else 0)
-    elif type(dims) is int:
-        dims = [dims]
-    if isinstance(dims, list | tuple | set | range) and all(type(dim) is int for dim in dims):
-        dims = dict.fromkeys(dims)
-    if not isinstance(dims, Mapping) or not all(type(dim) is int for dim in dims):
-        raise TypeError(f"`dynamic` takes for `{name}` a list of dimensions, or a dict from dimension to (min, max)")
-    return {dim: _bounds(name, dim, bounds) for dim, bounds in dims.items()}
-
-
-def _bounds(name: str, dim: int, bounds: Any) -> tuple[int, int | None]:
-    if isinstance(bounds, range) and bounds.step == 1:
-        bounds = bounds.start, bounds.stop - 1
-    bounds = (None, None) if bounds is None else bounds
-    if isinstance(bounds, tuple | list) and len(bounds) == 2 and all(n is None or type(n) is int for n in bounds):
-        least = 1 if bounds[0] is None else bounds[0]
-        most = bounds[1]
-        if 0 <= least <= (least if most is None else most):
-            return least, most
-    raise ValueError(f"the range of dimension {dim} of `{name}` must be None or (min, max), not {bounds!r}")
 
 
 def limits_of(groups: Groups) -> list[Limit]:
     return [Limit(n, dim, group.least, group.most) for n, dims in enumerate(groups) for dim, group in dims.items()]
-
-
-def _resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Repeats or cuts the example's values, which a capture may look at."""
-    type = TensorType.of(example)
-    values = example.detach()
-    for dim, (old, new) in enumerate(zip(example.shape, shape)):
-        if old != new:
-            positions = torch.arange(new, device=example.device) % max(old, 1)
-            values = values.index_select(dim, positions) if values.numel() else example.new_zeros(shape)
-    order = type.order if type.is_dense and not type.is_contiguous else None
-    return (
-        values.new_empty_strided(shape, dense_strides(shape, order)).copy_(values).requires_grad_(example.requires_grad)
-    )
 
 
 def _with_its_strides(example: torch.Tensor) -> torch.Tensor:
@@ -187,7 +106,7 @@ class Exploration:
 
         keys = [{dim: key(g) for dim, g in dims.items() if g in self._keys and sizes[g] > 1} for dims in self._groups]
         inputs = [
-            _with_its_strides(example) if self._keeps_strides and not dims else _resized(example, shape)
+            _with_its_strides(example) if self._keeps_strides and not dims else resized(example, shape)
             for example, shape, dims in zip(self._examples, self._shapes(sizes), self._groups)
         ]
         return [inputs[first] for first in self._firsts], keys
@@ -229,7 +148,7 @@ class Exploration:
 
     def _candidates(self, found: list[Whole], free: list[Group], start: Sizes) -> Iterator[Sizes]:
         """Every mixture of the smallest sizes, and then sizes on each side of what the guards compare with."""
-        edges = {edge for whole in found for guard in whole.graph._graph.guards for edge in _edges(guard)}
+        edges = {edge for whole in found for guard in whole.graph._graph.guards for edge in edges_of(guard)}
         for is_first in (True, False):
             tried = {g: [1, 0] if is_first else [1, 0, *sorted({2, 3, start[g] + 1, *edges} - {0, 1})] for g in free}
             allowed = {group: list(filter(group.allows, sizes)) for group, sizes in tried.items()}
@@ -248,7 +167,7 @@ class Exploration:
             if is_served or not all(group.allows(size) for group, size in sizes.items()):
                 return False
             broken = _broken(found[0], sizes)
-            return sum(map(math.prod, shapes)) <= _LARGEST_PROBE and not any(each <= broken for each in refused)
+            return sum(map(math.prod, shapes)) <= LARGEST_PROBE and not any(each <= broken for each in refused)
 
         for _ in range(MOST_CAPTURES):
             sizes = next(filter(is_wanted, itertools.islice(candidates(), _MOST_CANDIDATES)), None)
@@ -273,12 +192,3 @@ def _broken(whole: Whole, sizes: Sizes) -> set[Symbolic]:
     large = {symbol: number for symbol, number in numbers.items() if number > 1}
     guards = (guard for guard in whole.graph._graph.guards if guard.symbols <= large.keys())
     return {*numbers.keys() - large.keys(), *itertools.islice((g for g in guards if not substituted(g, large)), 1)}
-
-
-def _edges(guard: Symbolic) -> Iterator[int]:
-    """The sizes around which a comparison may change its answer."""
-    difference = guard.comparison[1] - guard.comparison[2] if guard.comparison else None
-    terms = (difference.terms or {}) if type(difference) is Symbolic else {}
-    for factor in (factor for atoms, factor in terms.items() if atoms):
-        edge = abs(terms.get((), 0) // factor)
-        yield from (size for size in (edge - 1, edge, edge + 1) if 1 < size <= _LARGEST_PROBE)

@@ -56,6 +56,9 @@ class Captured:
     def make_check(self) -> GuardCheck:
         """For when the back end has run, since that may assume more about the symbols."""
         self.scope.on_guard = lambda condition: None
+        return self.check_so_far()
+
+    def check_so_far(self) -> GuardCheck:
         return GuardCheck(self.guards.assuming(self.graph.guards))
 
 

@@ -7,13 +7,14 @@ import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 _waiting: list[tuple[Any, int, Any]] = []
+at_each_safe_point: list[Callable[[], None]] = []  # once for each compile in the background
 _holds: list[Held] = []  # the main thread's, innermost last
 
 
@@ -72,6 +73,9 @@ def at_safe_points() -> Iterator[None]:
 
 
 def safe_point() -> None:
+    if at_each_safe_point:
+        for call in at_each_safe_point[:1]:
+            call()
     if _waiting and _holds and _holds[0].is_compile:
         let_through()
 

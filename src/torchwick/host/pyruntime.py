@@ -13,39 +13,47 @@ from typing import Any
 
 from torchwick.host import interrupts
 
-# The hash-consing tables and LLVM are shared, so one thread compiles at a time. Running takes no lock.
+# One of the program's threads compiles at a time, and beside it one of ours. Running takes no lock.
 compiling = threading.RLock()
+compiling_in_background = threading.RLock()
 
 _EXTRA_RECURSION = 10_000
 # Seconds that a fork waits for a compile, which may be inside an import. But it may also be waiting for the forker.
 _FORK_PATIENCE = 3.0
 
 _usual: tuple[bool, int] | None = None  # during a compile: whether garbage was collected, and the recursion limit
-_brief_locks: list[Any] = []
+_suited: set[int] = set()  # the threads that are compiling
+_changing_settings = threading.RLock()
+_brief_locks: list[Any] = [_changing_settings]
 _forker = threading.local()
 
 
 @contextlib.contextmanager
 def suited_to_compiling() -> Iterator[None]:
     """Each call of the program, and each level of an expression, costs several frames of ours. And with a model library
-    loaded, one pass of the garbage collector takes as long as a whole capture. The caller holds `compiling`."""
+    loaded, one pass of the garbage collector takes as long as a whole capture."""
     global _usual
-    if _usual is not None:
+    if (thread := threading.get_ident()) in _suited:
         yield
         return
     with interrupts.at_safe_points():
         try:
-            _usual = gc.isenabled(), sys.getrecursionlimit()
-            gc.disable()
-            sys.setrecursionlimit(_usual[1] + _EXTRA_RECURSION)
+            with _changing_settings:
+                _suited.add(thread)
+                if _usual is None:
+                    _usual = gc.isenabled(), sys.getrecursionlimit()
+                    gc.disable()
+                    sys.setrecursionlimit(_usual[1] + _EXTRA_RECURSION)
             yield
         finally:
-            _restore_settings()
+            with _changing_settings:
+                _suited.discard(thread)
+                _restore_settings()
 
 
 def _restore_settings() -> None:
     global _usual
-    if _usual is not None:
+    if _usual is not None and not _suited:
         collecting, limit = _usual
         if sys.getrecursionlimit() == limit + _EXTRA_RECURSION:  # or else another thread has set its own
             sys.setrecursionlimit(limit)
@@ -72,8 +80,7 @@ def at_fork(**handlers: Callable[[], None]) -> None:
 
 def _before_fork() -> None:
     held = _forker.held = []
-    if compiling.acquire(timeout=_FORK_PATIENCE):
-        held.append(compiling)
+    held += (lock for lock in (compiling_in_background, compiling) if lock.acquire(timeout=_FORK_PATIENCE))
     for lock in _brief_locks:
         lock.acquire()
         held.append(lock)
@@ -88,8 +95,9 @@ def _in_child() -> None:
     held = getattr(_forker, "held", ())
     _in_parent()
     interrupts.forget_other_threads()
-    orphaned: list[Any] = [lock for lock in (compiling, *_brief_locks) if lock not in held]
-    if compiling not in held:  # the compile is lost with its thread. It publishes nothing before it is whole.
+    orphaned: list[Any] = [lock for lock in (compiling, compiling_in_background, *_brief_locks) if lock not in held]
+    if compiling not in held or compiling_in_background not in held:
+        _suited.intersection_update([threading.get_ident()])  # any other's compile is lost, and has published nothing
         _restore_settings()
         if sys.version_info < (3, 12):
             orphaned += [vars(found)["lock"] for found in gc.get_objects() if type(found) is functools.cached_property]

@@ -18,5 +18,6 @@ class Interned(type):
         instance = _live.get(key)
         if instance is None:
             interrupts.safe_point()  # every stage of the back end comes by here
-            instance = _live[key] = super().__call__(*fields)
+            made = super().__call__(*fields)
+            instance = _live.setdefault(key, made)  # a compile in the background may have been first
         return instance

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import json
+import marshal
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ import llvmlite.binding as llvm
 from torchwick.host import cache, interrupts, openmp, pyruntime, remaking
 from torchwick.host.compatibility import ABSENT, resolve, using_llvmlite
 from torchwick.host.target import Target
-from torchwick.llvm.renderer import Rendered, module_text
+from torchwick.llvm import emitting
+from torchwick.llvm.renderer import Rendered
 
 _PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
 _BYTES_API = ("PyBytes_AsString", "PyBytes_Size")
@@ -48,47 +49,12 @@ def with_callees(function: Rendered, known: Container[str]) -> list[Rendered]:
     return list(found)
 
 
-@using_llvmlite()
-def target_machine(target: Target) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    description = llvm.Target.from_triple(target.triple)
-    return description.create_target_machine(target.cpu, target.llvm_features, opt=2, codemodel="jitdefault", jit=True)
-
-
-def _module(functions: list[Rendered], machine: Any) -> Any:
-    module = llvm.parse_assembly(module_text(functions))
-    module.triple = machine.triple
-    module.data_layout = str(machine.target_data)
-    module.verify()  # LLVM would abort the process on IR that is malformed
-    return module
-
-
-@using_llvmlite()
-def object_code(functions: list[Rendered], machine: Any) -> bytes:
-    return bytes(machine.emit_object(_module(functions, machine)))
-
-
-@using_llvmlite()
-def assembly(functions: list[Rendered], machine: Any) -> str:
-    return str(machine.emit_assembly(_module(functions, machine)))
-
-
 class _Object(NamedTuple):
-    """An object file."""
+    """The object files that were made in one go."""
 
-    names: list[str]  # of its functions
-    needs: list[str]  # the keys of the objects that it calls into
-    code: bytes
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(self[:2]).encode() + b"\n" + self.code
-
-    @staticmethod
-    def of(stored: bytes) -> _Object:
-        header, _, code = stored.partition(b"\n")
-        names, needs = json.loads(header)
-        return _Object(names, needs, code)
+    names: list[str]  # of their functions
+    needs: list[str]  # the keys of the objects that they call into
+    files: list[bytes]
 
 
 class Jit:
@@ -100,9 +66,8 @@ class Jit:
             import_function(ctypes.pythonapi, name)
         for name, address in openmp.openmp_symbols().items():
             llvm.add_symbol(name, address)
-        self.identity = f"{target} {llvm.llvm_version_info}"
-        self._machine = target_machine(target)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        self.identity = f"{target} {llvm.llvm_version_info} in parts"
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), emitting.target_machine(target))
         self._homes: dict[str, str] = {}  # for each function, the key of the object that holds it
         self._target = target
         self._builtins: dict[str, Callable[..., Any]] = {}
@@ -121,8 +86,8 @@ class Jit:
             key = hashlib.sha256(f"{self.identity} {names} {needs}".encode()).hexdigest()
             if not self.load(key):
                 interrupts.safe_point()
-                made = _Object(names, needs, object_code(functions, self._machine))
-                cache.keep(key, made.to_bytes())
+                made = _Object(names, needs, emitting.object_files(functions, self._target))
+                cache.keep(key, marshal.dumps(tuple(made)))
                 self._link({key: made})
         return self._homes[entry.name]
 
@@ -134,14 +99,14 @@ class Jit:
             if (key := pending.pop()) not in self._loaded and key not in found:
                 if (stored := cache.fetch(key)) is None:
                     return False
-                found[key] = _Object.of(stored)
+                found[key] = _Object(*marshal.loads(stored))
                 pending += found[key].needs
         self._link(found)
         return True
 
     @using_llvmlite()
     def _link(self, objects: dict[str, _Object]) -> None:
-        files = [llvm.ObjectFileRef.from_data(made.code) for made in objects.values()]
+        files = [llvm.ObjectFileRef.from_data(file) for made in objects.values() for file in made.files]
         with _in_llvm:
             for file in files:
                 self._engine.add_object_file(file)
@@ -155,6 +120,10 @@ class Jit:
         return int(self._engine.get_function_address(name))
 
     def builtin(self, name: str) -> Callable[..., Any]:
+        with _in_llvm:  # a definition must never be replaced
+            return self._builtin(name)
+
+    def _builtin(self, name: str) -> Callable[..., Any]:
         if name not in self._builtins:
             self._definitions[name] = _MethodDefinition(b"torchwick_native", self.address(name), _METH_FASTCALL, None)
             signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)

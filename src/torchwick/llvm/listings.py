@@ -6,7 +6,7 @@ from torchwick.host import dump, pyruntime
 from torchwick.host.target import Target
 from torchwick.kernels.generating import generate
 from torchwick.kernels.ir.printer import text_with_callees
-from torchwick.llvm import jit
+from torchwick.llvm import emitting, jit
 from torchwick.llvm.renderer import Rendered, module_text
 from torchwick.schedule.partition import Partition
 from torchwick.schedule.pipeline import Launch, Schedule
@@ -24,4 +24,4 @@ def dump_stages(partition: Partition, schedule: Schedule, entry: Rendered, targe
     dump.write("schedule.txt", lambda: format_schedule(partition, schedule))
     dump.write("loops.txt", lambda: "\n\n".join(loops_of(launch, target) for launch in distinct))
     dump.write("llvm.ll", lambda: module_text(functions))
-    dump.write("assembly.s", lambda: jit.assembly(functions, jit.target_machine(target)))
+    dump.write("assembly.s", lambda: emitting.assembly(functions, emitting.target_machine(target)))

@@ -85,7 +85,7 @@ class Observer(Compiler):
         result = self.call(args, kwargs)
         recompiles = [Finding(*why) for why in dict.fromkeys([*_recompiles_of(self._original), *self.recompiles])]
         graphs = [notes.so_far() for notes in self._notes if notes.report.ir.nodes]
-        return Report(self._name, result, graphs, list(self._broken), recompiles, list(self._eager))
+        return Report(self.name, result, graphs, list(self._broken), recompiles, list(self._eager))
 
     def _timed_backend(self, graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
         self._notes.append(notes := _Notes(graph))
@@ -96,7 +96,7 @@ class Observer(Compiler):
         finally:
             timing.wanted.reset(token)
 
-    def _compile(self, site: Any, start: Start) -> Any:
+    def _compile(self, site: Any, start: Start, in_background: bool) -> Any:
         place = next((place for place, mine in self._sites.items() if mine is site), None)
         theirs = self._original._entry if site is self._entry else self._original._sites.get(place)
         earlier = theirs.variants if theirs else ()
@@ -106,7 +106,7 @@ class Observer(Compiler):
             self._note_recompile(earlier[0], start)
         count = len(self._notes)
         began = time.perf_counter()
-        outcome = super()._compile(site, start)
+        outcome = super()._compile(site, start, False)
         for notes in self._notes[count:]:
             notes.report.compile_seconds = time.perf_counter() - began
             notes.report.guards = list(dict.fromkeys(outcome.check.explain))
@@ -126,7 +126,7 @@ class Observer(Compiler):
         self._eager[self._finding(reason)] = None
 
     def _finding(self, reason: Unsupported) -> Finding:
-        return Finding(reason.cause, reason.location or self._location, reason.remedy)
+        return Finding(reason.cause, reason.location or self.location, reason.remedy)
 
 
 _DEFAULTS = Settings(native_backend, fullgraph=False, disabled=False)

@@ -21,7 +21,7 @@ from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_OPTIONS = ("check", "recompile_limit")
+_OPTIONS = ("background", "check", "recompile_limit")
 _TYPO_LIKENESS = 0.75
 
 
@@ -72,6 +72,7 @@ def compile(
             on PyTorch's kernels; or a function that takes an FX module and example inputs, and returns a callable.
         mode: any mode of `torch.compile`. They all give the same code.
         options: "check": True compares each graph with eager on every call, and raises an `Error` at a difference.
+            "background": True makes machine code on another thread, and meanwhile runs graphs on PyTorch's kernels.
             "recompile_limit" is the argument of that name. A key that is close to one of these warns. The others are
             ignored, so that options written for `torch.compile` do no harm.
         name: what warnings, logs and the profiler call it.
@@ -89,6 +90,7 @@ def compile(
         raise ValueError(f"the option 'recompile_limit' must be a positive integer, not {limit!r}")
     foreign = backend if callable(backend) else None
     settings = Settings(named_backend(backend), fullgraph, disable, limit, dynamic, foreign=foreign, name=name)
+    settings = dataclasses.replace(settings, in_background=bool(options.get("background")))
     if options.get("check"):
         from torchwick.runtime.verifying import checked_backend
 

@@ -51,6 +51,7 @@ class Tally:
     kernels: int = 0
     fallbacks: dict[str, None] = field(default_factory=dict)
     faults: Faults = field(default_factory=Faults)
+    compile_backward: Callable[[], None] | None = None  # which otherwise waits until it is needed
     on_more_code: Callable[[], None] | None = None  # called when a backward pass has been compiled
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,7 +137,9 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) ->
     joint = differentiate(tape)
     dump.write("joint.txt", lambda: format_graph(joint.graph))
     with withholding_guards(inner_symbols(joint.graph)):
-        return Differentiable(joint, len(graph.outputs), BackwardCompiler(compile_part, note_fault, note_more_code))
+        run = Differentiable(joint, len(graph.outputs), BackwardCompiler(compile_part, note_fault, note_more_code))
+    tally.compile_backward = run.compile_backward
+    return run
 
 
 def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: bool = False) -> Runner:

@@ -8,11 +8,20 @@ import inspect
 import logging
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchwick.errors import CheckFailed, GraphBreak, GuardFailed, Location, Mismatch, Unsupported, describe, is_library
+from torchwick.errors import (
+    CheckFailed,
+    GraphBreak,
+    GuardFailed,
+    Location,
+    Mismatch,
+    Unsupported,
+    describe,
+    is_library,
+)
 from torchwick.frontend.breaks.concrete import take_one_step
 from torchwick.frontend.breaks.resuming import Invocation, Resumption
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
@@ -20,7 +29,7 @@ from torchwick.frontend.execution.frames import Suspension
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.guards.explanations import Recompile
 from torchwick.frontend.library.registry import handles
-from torchwick.frontend.values import NextItem, TailCall, UsesSubclass
+from torchwick.frontend.values import TailCall
 from torchwick.host import cache, dump, interrupts, pyruntime, torch_private
 from torchwick.host.compatibility import Unavailable
 from torchwick.host.importing import sources_digest
@@ -31,7 +40,6 @@ from torchwick.runtime import stance
 from torchwick.runtime.backends import (
     BACKENDS,
     Tally,
-    as_transaction,
     eager_backend,
     named_backend,
     native_backend,
@@ -41,9 +49,10 @@ from torchwick.runtime.caching.entries import Entries
 from torchwick.runtime.dynamo_reset import ResetListener
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 from torchwick.runtime.foreign import hand_over
+from torchwick.runtime.interim import interim_variant, start_native_variant
 from torchwick.runtime.loops import Usage
 from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_of
-from torchwick.runtime.variants import Site, Variant
+from torchwick.runtime.variants import Site, Variant, variant_of
 
 logger = logging.getLogger("torchwick")
 
@@ -72,7 +81,7 @@ class Compiler:
         self._entry = Site(self.settings.dynamic, trusts_errors=True)
         self._sites: dict[Any, Site] = {}
         is_quiet = self.settings.is_quiet or self.settings.is_optional
-        self._faults = Faults(self._name, self._location, self.settings.fullgraph, is_quiet)
+        self._faults = Faults(self.name, self.location, self.settings.fullgraph, is_quiet)
         self.usage = Usage()
         self._tallies: list[Tally] = []
         self._idle_pieces = 0
@@ -95,7 +104,7 @@ class Compiler:
         if chosen.backend is not None and self._can_be_forced_to(chosen.backend):
             return self._forced_to(chosen.backend)(*args, **kwargs)
         if PROFILER_STATE[IS_PROFILING] and not is_profiled:
-            with torch_private.profiled(f"torchwick: {self._name}"):
+            with torch_private.profiled(f"torchwick: {self.name}"):
                 return self.call(args, kwargs, True)
         result = self._enter(self._entry, Invocation(args, kwargs, self.target))
         while True:
@@ -130,6 +139,26 @@ class Compiler:
                     site.variants = (variant, *(other for other in site.variants if other is not variant))
                 return result
         return self._enter_cold(site, variants, start)
+
+    def variant_ahead(self, call: Invocation, varying: Mapping[int, Mapping[int, Any]]) -> Variant | Raises | None:
+        """For a call that is not made. None if the compile fails, or the limit has been reached.
+
+        `varying` has, by the id of a tensor, a key for each dimension that is to have a symbol.
+        """
+        site = self._entry
+        with _compiling:
+            _pytorchs_reset.listen()
+            for attempts_left in (2, 1, 0):  # a first import may add a name that the capture has found absent
+                for variant in site.variants:
+                    if variant.check(call.args, call.kwargs) is not None and variant.has_symbols_for(call, varying):
+                        return variant
+                if not attempts_left or len(site.variants) >= self.settings.recompile_limit:
+                    break
+                with site.history.declaring(varying):
+                    outcome = self._compile_or_note(site, call, may_put_off=False)
+                if not isinstance(outcome, Variant):
+                    return outcome
+        return None
 
     def _under_transforms(self) -> Any:
         """A transform must see each op, so these graphs are replayed on PyTorch's kernels."""
@@ -188,8 +217,8 @@ class Compiler:
         if self.settings.is_optional and (chosen != "default" or self._compiles >= self.allowance):
             return start.run_plainly()
         if chosen == "fail_on_recompile":
-            cause = f"`{self._name}` has no code for this call, and the stance is 'fail_on_recompile'"
-            raise GuardFailed(describe(cause, self._location, "Warm it up with calls like this one first."))
+            cause = f"`{self.name}` has no code for this call, and the stance is 'fail_on_recompile'"
+            raise GuardFailed(describe(cause, self.location, "Warm it up with calls like this one first."))
         if chosen == "eager_on_recompile" or len(tried) >= self.settings.recompile_limit:
             self._report(None if chosen == "eager_on_recompile" else self._at_limit(site, start))
             return start.run_plainly()
@@ -244,11 +273,11 @@ class Compiler:
         )
         return Unsupported(cause, "Keep that the same between calls, or raise options={'recompile_limit': ...}.")
 
-    def _compile_or_note(self, site: Site, start: Start) -> Variant | Raises | None:
-        with torch_private.profiled(f"torchwick compile: {self._name}"), pyruntime.suited_to_compiling():
+    def _compile_or_note(self, site: Site, start: Start, may_put_off: bool = True) -> Variant | Raises | None:
+        with torch_private.profiled(f"torchwick compile: {self.name}"), pyruntime.suited_to_compiling():
             try:
-                with dump.compile_of(self._name):
-                    return self._compile(site, start)
+                with dump.compile_of(self.name):
+                    return self._compile(site, start, self.settings.in_background and may_put_off)
             except Unavailable:
                 site.is_faulty = True
             except NOT_FAULTS:
@@ -258,7 +287,7 @@ class Compiler:
                 self._faults.note(error, "runs eagerly")
         return None
 
-    def _compile(self, site: Site, start: Start) -> Variant | Raises:
+    def _compile(self, site: Site, start: Start, in_background: bool) -> Variant | Raises:
         if site.variants:
             self._note_recompile(site.variants[0], start)
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
@@ -277,24 +306,49 @@ class Compiler:
                 outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
                 if isinstance(outcome, Raises):
                     return outcome
+                if in_background and isinstance(outcome, Captured) and self._has_only_our_back_end:
+                    return self._compile_in_background(site, outcome, entries)
                 variant = self._variant_for(outcome)
-                if entries and isinstance(outcome, Captured) and variant.tally:
-                    variant.tally.on_more_code = entries.keep(variant, outcome.provenance)
+                if entries and isinstance(outcome, Captured):
+                    entries.keep(variant, outcome.provenance)
                 if (
                     type(start) is Resumption
                 ):  # the capture's garbage holds the frames' values, and delays their cleanup
                     del outcome
                     gc.collect(0)
+        return self._add(site, variant)
+
+    def _add(self, site: Site, variant: Variant) -> Variant:
         self._count(variant, 1)
         for earlier in site.variants:
             earlier.check.let_go()
         site.variants = (variant, *site.variants)
         return variant
 
+    def _compile_in_background(self, site: Site, captured: Captured, entries: Entries | None) -> Variant:
+        interim = self._add(site, interim_variant(captured))
+
+        def deliver(native: Variant | None) -> None:
+            if native and entries:
+                entries.keep(native, captured.provenance)
+            with _compiling:
+                site.replace(interim, *filter(None, [native]))
+                if (
+                    native and native.tally and any(tally is interim.tally for tally in self._tallies)
+                ):  # or it was reset
+                    self._tallies = [*self._tallies, native.tally]
+
+        start_native_variant(captured, self._faults, not self.settings.is_optional, deliver)
+        return interim
+
+    @property
+    def _has_only_our_back_end(self) -> bool:
+        """And nobody is watching its compiles."""
+        is_watched = dump.is_wanted() or timing.wanted.get() is not None
+        return self.settings.backend is native_backend and self.settings.is_native and not is_watched
+
     def _entries_for(self, site: Site, start: Start, plan: CapturePlan) -> Entries | None:
-        """None where a compile is watched, or is not all ours."""
-        is_plain = self.settings.backend is native_backend and self.settings.is_native
-        if not (is_plain and cache.limit() and sources_digest()) or dump.is_wanted() or timing.wanted.get() is not None:
+        if not (self._has_only_our_back_end and cache.limit() and sources_digest()):
             return None
         switches = {name: value for name, value in vars(plan).items() if type(value) is bool}
         options = switches, self.settings.dynamic, site.trusts_errors, str(native_target())
@@ -309,17 +363,17 @@ class Compiler:
         self._idle_pieces = 0 if variant.has_ops else self._idle_pieces + variant.stops_at_subclass
         if variant.broken_by:
             cause, location, remedy = variant.broken_by
-            logger.info("%s", describe(f"`{self._name}` has a break: {cause}", location, remedy))
+            logger.info("%s", describe(f"`{self.name}` has a break: {cause}", location, remedy))
             self._breaks.add((cause, location))
 
     def _note_recompile(self, latest: Variant, start: Start) -> None:
         why = latest.check.explain(start.args, start.kwargs)
         resumed = [frame.location for frame in start.args] if type(start) is Resumption else []
-        where = next((place for place in resumed[::-1] if not is_library(place.file)), self._location)
+        where = next((place for place in resumed[::-1] if not is_library(place.file)), self.location)
         why = why._replace(location=why.location or where)
         if why not in self.recompiles and len(self.recompiles) < RECOMPILE_LIMIT:
             self.recompiles.append(why)
-        logger.info("%s", describe(f"`{self._name}` compiles again: {why.cause}", why.location, why.remedy))
+        logger.info("%s", describe(f"`{self.name}` compiles again: {why.cause}", why.location, why.remedy))
 
     def _variant_for(self, outcome: Captured | GivenUp) -> Variant:
         if isinstance(outcome, GivenUp):
@@ -333,14 +387,10 @@ class Compiler:
             run = native_backend(outcome.graph, outcome.tape, tally, may_append=not self.settings.is_optional)
         else:
             run = self.settings.backend(outcome.graph, outcome.tape, tally)
-        logger.debug("`%s` has compiled a graph of %d ops", self._name, len(outcome.graph.nodes))
-        run = as_transaction(outcome.graph, run, outcome.autocast)
+        logger.debug("`%s` has compiled a graph of %d ops", self.name, len(outcome.graph.nodes))
         check = outcome.make_check()
         dump.write("guards.txt", lambda: "\n".join(map(str, check.explain)))
-        variant = Variant(check, run, outcome.finish, None, outcome.speculates, outcome.catches, outcome.trains, tally)
-        if (reason := outcome.broken_by) and not isinstance(reason, NextItem):
-            variant = variant._replace(broken_by=(reason.cause, reason.location, reason.remedy))
-        return variant._replace(has_ops=bool(outcome.graph.nodes), stops_at_subclass=isinstance(reason, UsesSubclass))
+        return variant_of(outcome, check, run, tally)
 
     def _give_up(self, reason: Unsupported, start: Start) -> Any:
         self._forbid_under_fullgraph(reason)
@@ -360,9 +410,9 @@ class Compiler:
 
     def _forbid_under_fullgraph(self, reason: Unsupported) -> None:
         if self.settings.fullgraph and not isinstance(reason, Unavailable):
-            cause = f"`{self._name}` cannot be captured as one graph: {reason.cause}"
+            cause = f"`{self.name}` cannot be captured as one graph: {reason.cause}"
             remedy = f"{reason.remedy} Without fullgraph=True this step runs eagerly.".strip()
-            raise GraphBreak(describe(cause, reason.location or self._location, remedy))
+            raise GraphBreak(describe(cause, reason.location or self.location, remedy))
 
     def _report(self, reason: Unsupported | None) -> None:
         self._eager_calls += 1
@@ -370,11 +420,11 @@ class Compiler:
             self._faults.note_eager_call(reason)
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return self.settings.name or getattr(self.target, "__qualname__", type(self.target).__name__)
 
     @property
-    def _location(self) -> Location | None:
+    def location(self) -> Location | None:
         function = getattr(self.target, "forward", self.target)
         code = getattr(inspect.unwrap(function) if inspect.isroutine(function) else function, "__code__", None)
         return Location(code.co_filename, code.co_firstlineno) if code else None

@@ -37,6 +37,7 @@ class Settings:
     foreign: ForeignBackend | None = None  # takes the place of `backend`
     is_forced: bool = False  # its back end comes from the stance
     name: str | None = None  # in place of the callable's own
+    in_background: bool = False
 
     @property
     def is_native(self) -> bool:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from torchwick.errors import Location, Unsupported
 from torchwick.frontend.breaks.resuming import Invocation
+from torchwick.frontend.capture import Captured
 from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.guards.fast_path import GuardCheck
+from torchwick.frontend.guards.sources import Dimension, Source, Symbol
+from torchwick.frontend.values import NextItem, UsesSubclass
 from torchwick.host.pysource import positional_names
-from torchwick.runtime.backends import Tally
+from torchwick.ir.symbolic import Symbolic
+from torchwick.runtime.backends import Tally, as_transaction
 
 
 class Variant(NamedTuple):
@@ -28,6 +32,42 @@ class Variant(NamedTuple):
     has_ops: bool = True
     stops_at_subclass: bool = False
     is_loaded: bool = False  # from the disk cache
+
+    def symbols_for(self, scope: dict[str, Any], varying: Mapping[int, Mapping[int, Any]]) -> dict[Any, Symbolic]:
+        """By their keys in `varying`. The scope is that of the guards, for a call that has passed them."""
+        steps = (step for step in self.check.program.steps if isinstance(step, Symbol))
+        sizes: Any = ((step.symbol, step.definition) for step in steps if _is_a_size(step.definition))
+        keys = ((varying.get(id(size.base.read(scope)), {}).get(size.dim), symbol) for symbol, size in sizes)
+        return {key: symbol for key, symbol in keys if key is not None}
+
+    def has_symbols_for(self, call: Invocation, varying: Mapping[int, Mapping[int, Any]]) -> bool:
+        """Whether each of those sizes has one of its own, unless it is below 2 or is never read."""
+        scope = self.check.program.interpreted(call.args, call.kwargs, True) if varying else {}
+        tensors = [value for value in scope.values() if id(value) in varying]
+        symbols = self.symbols_for(scope, varying) if varying else {}
+        return all(key in symbols for x in tensors for dim, key in varying[id(x)].items() if x.shape[dim] > 1)
+
+
+def _is_a_size(source: Source) -> bool:
+    return isinstance(source, Dimension) and source.method == "size"
+
+
+def variant_of(captured: Captured, check: GuardCheck, run: Callable[..., Any], tally: Tally) -> Variant:
+    reason = captured.broken_by
+    return Variant(
+        check,
+        as_transaction(captured.graph, run, captured.autocast),
+        captured.finish,
+        speculates=captured.speculates,
+        catches=captured.catches,
+        trains=captured.trains,
+        tally=tally,
+        broken_by=(reason.cause, reason.location, reason.remedy)
+        if reason and not isinstance(reason, NextItem)
+        else None,
+        has_ops=bool(captured.graph.nodes),
+        stops_at_subclass=isinstance(reason, UsesSubclass),
+    )
 
 
 class Site:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -25,6 +27,7 @@ class DynamicValues:
         self._first: dict[Any, Any] = {}
         self._varying: set[Any] = set()
         self._present: dict[Any, Any] = {}
+        self._declared: Mapping[int, Mapping[int, Any]] = {}  # by the id of a tensor: a key for each size that varies
 
     def earlier(self, key: Any, value: Any) -> Any:
         """For something that varies, the first value that it had; otherwise None."""
@@ -38,9 +41,20 @@ class DynamicValues:
         self._first = self._present | self._first
         self._present = {}
 
+    @contextlib.contextmanager
+    def declaring(self, varying: Mapping[int, Mapping[int, Any]]) -> Iterator[None]:
+        self._declared = varying
+        try:
+            yield
+        finally:
+            self._declared = {}
+
     def summary(self) -> str:
         """Equal for histories from which captures would be alike."""
-        return repr((self._first, sorted(map(repr, self._varying))))
+        return repr((self._first, sorted(map(repr, self._varying)), list(self._declared.values())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_declared": {}}
 
     def absorb(self, other: DynamicValues) -> None:
         self._first = other._first | self._first
@@ -69,6 +83,10 @@ class DynamicValues:
 
         def vary(part: str, dim: int, number: int) -> int:
             first = self.earlier((label, type.ndim, part, dim), number)
+            if part == "size" and number >= 2 and (key := self._declared.get(id(tensor), {}).get(dim)):
+                self._varying.add((label, type.ndim, part, dim))
+                seen[key] += 1
+                return symbol(key, number, part, dim)  # type: ignore[no-any-return]
             if number < 2 or (first is None and not everything) or (part == "stride" and type.is_dense):
                 return number
             seen[first, number] += 1

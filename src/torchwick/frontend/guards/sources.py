@@ -72,10 +72,11 @@ class Variable(Source):
 class Symbol(Variable):
     """A dynamic size or number."""
 
-    __slots__ = ()
+    __slots__ = ("symbol",)
 
     def __init__(self, symbol: Symbolic, definition: Source) -> None:
         super().__init__(symbol.text, definition)
+        self.symbol = symbol
 
 
 class Attribute(Source):

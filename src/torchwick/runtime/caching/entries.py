@@ -9,7 +9,7 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -102,13 +102,12 @@ class Entries:
         self._site.history.absorb(history)
         return Variant(GuardCheck(program), *variant)._replace(run=run, tally=tally, is_loaded=True)
 
-    def keep(self, variant: Variant, provenance: Provenance) -> Callable[[], None] | None:
-        """Gives a function that stores the variant's code again, for when more of it has been compiled."""
+    def keep(self, variant: Variant, provenance: Provenance) -> None:
+        """Its code is stored again whenever more of that has been compiled."""
         with _if_storable():
-            return self._keep(variant, provenance)
-        return None
+            self._keep(variant, provenance)
 
-    def _keep(self, variant: Variant, provenance: Provenance) -> Callable[[], None]:
+    def _keep(self, variant: Variant, provenance: Provenance) -> None:
         if provenance.ties_to_process:
             raise Unstorable(provenance.ties_to_process)
         program = variant.check.program
@@ -120,11 +119,14 @@ class Entries:
         ending = writer.dumps((variant._replace(run=None, tally=None)[1:], self._site.history))
         key = f"capture {_digest(self._key, self._history, self._arguments, guards, references.references)}"
         given, before = references.given, list(references.references)
-        run, tally, faults = variant.run, variant.tally, self._faults
+        run, tally = variant.run, variant.tally
+        assert tally is not None
 
         def store() -> None:
             own = ReferenceWriter((), (), Provenance())
-            code = pickling.Writer(own).dumps((run, tally), {id(faults): "faults"})
+            code = pickling.Writer(own).dumps((run, tally), {id(tally.faults): "faults"})
+            if nameless := [reference.description for reference in own.references if reference.recipe is None]:
+                raise Unstorable(f"its code holds {nameless[0]}, which has no name")
             if b" at 0x" in code + ending:
                 raise Unstorable("it holds the text of an address")
             cache.keep(key, pickle.dumps(_Entry(before, given, guards, ending, (own.references, code))))
@@ -132,7 +134,7 @@ class Entries:
         store()
         others = [each for each in self._listed() if each.key != key][: _MOST_LISTED - 1]
         cache.keep(self._key, pickle.dumps([_Listed(key, self._history, self._arguments, _PROCESS), *others]))
-        return _if_storable()(store)
+        tally.on_more_code = _if_storable()(store)
 
 
 @contextlib.contextmanager

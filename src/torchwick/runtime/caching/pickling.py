@@ -54,9 +54,9 @@ class Writer:
             return is_order_of_bases(value)
         if id(value) in self._tracked or self.references.is_part(value):
             return True
-        if kind in _CONTAINERS or kind is types.CodeType or remaking.recipe_for(value):
+        if kind in _CONTAINERS or kind in (types.CodeType, CACHED_FUNCTION) or remaking.recipe_for(value):
             return False
-        if kind in (type, types.FunctionType, CACHED_FUNCTION) or issubclass(kind, type):
+        if kind is types.FunctionType or issubclass(kind, type):
             return not _is_own(value.__module__) and not remaking.is_generated(value)
         return not _is_own(kind.__module__) and (is_permanent(value) or contents_of(value) is not None)
 

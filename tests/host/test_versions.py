@@ -16,7 +16,7 @@ import torchwick
 from torchwick.frontend.bytecode import decoder
 from torchwick.frontend.library import registry
 from torchwick.host import compatibility, torch_private
-from torchwick.llvm import jit
+from torchwick.llvm import emitting
 from torchwick.runtime import backends
 
 pytestmark = pytest.mark.usefixtures("uncached")
@@ -95,7 +95,7 @@ def test_the_tested_pythons_are_the_decoders():
 
 def test_ir_that_a_newer_llvmlite_rejects_gives_one_warning(warned, monkeypatch):
     monkeypatch.setattr(llvmlite, "__version__", "0.99.0")
-    monkeypatch.setattr(jit, "module_text", lambda functions: "no longer IR")
+    monkeypatch.setattr(emitting, "module_text", lambda functions: "no longer IR")
     x = torch.randn(7)
     for function in (lambda x: x.sin() * 1.0625, lambda x: x.cos() * 1.1875):  # constants that no other test compiles
         run = torchwick.compile(function, fullgraph=True)

@@ -13,7 +13,7 @@ from torchwick.frontend import capture
 from torchwick.frontend.guards import fast_path
 from torchwick.host import target
 from torchwick.llvm import jit
-from torchwick.runtime import backends, function
+from torchwick.runtime import backends, variants
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -21,7 +21,7 @@ STAGES = {
     "capture": (capture, "check_graph"),
     "differentiation": (backends, "differentiate"),
     "code": (jit.Jit, "add"),
-    "runtime": (function, "as_transaction"),
+    "runtime": (variants, "as_transaction"),
 }
 
 

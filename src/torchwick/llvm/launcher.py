@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from torchwick.schedule.pipeline import ARENA, FLAG, Schedule
 
 _WORTH_A_TEAM = 500_000  # scalar operations that outweigh waking the team or giving up the GIL
 
+_MOST_OPTIMISED = 32  # launches. LLVM takes longer over a long run of calls than over the kernels, and gains nothing.
 _LARGEST_STACK_ARENA = 16_384
 _WORDS = pointer(torch.int64)
 
@@ -175,7 +177,7 @@ class Launcher:
             self._run_passes(k, words, thread, threads)
         else:
             self._run_launches(k, words, thread, threads, lambda place: words[place].bits_as(BYTES))
-        return k.finish()
+        return dataclasses.replace(k.finish(), is_optimised=self._is_loop or len(self._codes) <= _MOST_OPTIMISED)
 
     def _run_passes(self, k: Builder, words: Value, thread: Integer, threads: Integer) -> None:
         control = words[len(self._schedule.tensors)].bits_as(_WORDS)

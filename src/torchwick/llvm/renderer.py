@@ -108,7 +108,8 @@ class _Renderer:
         self._block(function.body)
         self._return(function.result)
         body = "\n".join([*self._allocations, *self._lines])
-        rest = f"({parameters}) {_ATTRIBUTES} {{\n{body}\n}}"
+        attributes = _ATTRIBUTES if function.is_optimised else f"{_ATTRIBUTES} noinline optnone"
+        rest = f"({parameters}) {attributes} {{\n{body}\n}}"
         name = f"{function.name}_{hashlib.sha256(rest.encode()).hexdigest()[:24]}"
         text = f"define {type_text(function.signature.result)} @{name}{rest}"
         return Rendered(name, function.signature, text, frozenset(self._declarations), tuple(self._callees))

@@ -54,7 +54,7 @@ def allocate(vm: CallContext, base: Any, cls: type, /, *args: Any, **kwargs: Any
     if base in EMPTY_AT_FIRST or base in (collections.defaultdict, property):
         return natively(base.__new__, cls)
     if base is tuple or base is frozenset:
-        collect = protocols.all_items if base is tuple else containers.as_keys
+        collect = protocols.all_items if base is tuple else containers.as_members
         return natively(base.__new__, cls, *(collect(vm, arg) for arg in args))
     if base in FROZEN_DICTS and cls is base:
         return natively(base, *(containers.as_entries(vm, arg) for arg in args), **kwargs)

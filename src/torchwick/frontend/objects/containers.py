@@ -51,6 +51,11 @@ def as_keys(vm: ObjectSpace, iterable: Any) -> list[Any]:
     return [as_key(vm, key) for key in protocols.all_items(vm, iterable)]
 
 
+def as_members(vm: ObjectSpace, iterable: Any) -> Any:
+    """For a set. It takes another set whole, which leaves it in another order than one member at a time does."""
+    return as_same_kind(vm, iterable) if type(iterable) in (set, frozenset) else as_keys(vm, iterable)
+
+
 def as_same_kind(vm: ObjectSpace, other: Any) -> Any:
     """The other operand of `+` or `|`."""
     if container_kind(other):
@@ -93,8 +98,8 @@ _MAPPING_METHODS = _table(
 _SET_METHODS = _table(
     ("__iter__ copy clear pop", ()),
     ("add discard remove", (as_key,)),
-    ("__init__ update union intersection difference symmetric_difference issubset issuperset isdisjoint", (as_keys,)),
-    ("intersection_update difference_update", (as_keys,)),
+    ("__init__ update union intersection difference symmetric_difference issubset issuperset", (as_members,)),
+    ("isdisjoint intersection_update difference_update", (as_members,)),
     ("__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __ior__ __iand__ __isub__ __ixor__", (as_same_kind,)),
     ("__eq__ __ne__ __lt__ __le__ __gt__ __ge__", (as_same_kind,)),
 )

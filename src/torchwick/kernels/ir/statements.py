@@ -95,6 +95,7 @@ class Function:
     parameters: list[Value]
     body: Compound
     result: Value | None
+    is_optimised: bool = True
 
 
 def walk(block: Compound) -> Iterator[Statement]:

@@ -274,7 +274,7 @@ def test_only_the_side_that_is_taken_is_checked():
 
 def test_the_kernels_of_the_other_side_are_skipped(monkeypatch):
     plans, schedule = [], pipeline.schedule
-    monkeypatch.setattr(pipeline, "schedule", lambda *args: plans.append(schedule(*args)) or plans[-1])
+    monkeypatch.setattr(pipeline, "schedule", lambda *args, **_: plans.append(schedule(*args, True)) or plans[-1])
     monkeypatch.setenv("TORCHWICK_CACHE_MB", "0")
     x, weight = torch.ones(20, 200), torch.ones(200, 200).triu()
     check_native(lambda x: torchwick.cond(x.sum() > 0, lambda: x @ weight, lambda: x @ weight.T), x)

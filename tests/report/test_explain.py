@@ -128,6 +128,35 @@ def test_modes_and_sizes_that_vary():
     assert mode.cause == "grad mode has changed: it was on, and now is off"
 
 
+def test_only_a_size_that_has_become_small_is_blamed_on_that():
+    explained = torchwick.explain(lambda x: x + 1)
+    for shape in ((1, 18), (1, 15), (1, 1, 1)):
+        found = explained(torch.ones(shape)).recompiles
+    assert [("0 and 1" in each.remedy, "second value" in each.remedy) for each in found] == [(0, 1), (0, 0)]
+    explained = torchwick.explain(lambda x: x + 2)
+    explained(torch.ones(3, 18))
+    assert "0 and 1" in explained(torch.ones(1, 18)).recompiles[0].remedy
+
+
+def test_a_decision_on_a_size_names_its_own_line():
+    def inner(x):
+        if x.shape[0] % 4:
+            return x + 1
+        return x - 1
+
+    explained = torchwick.explain(torchwick.compile(lambda x: inner(x * 2), dynamic=True))
+    explained(torch.ones(8))
+    (found,) = explained(torch.ones(9)).recompiles
+    assert source(found) == "if x.shape[0] % 4:"
+
+
+def test_a_recompile_is_explained_by_the_nearest_variant():
+    explained = torchwick.explain(lambda x, name: x + len(name))
+    explained(ONES, "a")
+    explained(ONES.double(), "a")
+    assert explained(ONES, "bc").recompiles[-1].cause == "`name` has changed: it was 'a', and now is 'bc'"
+
+
 def test_a_variable_that_is_closed_over():
     factor = 2
     explained = torchwick.explain(lambda x: x * factor)

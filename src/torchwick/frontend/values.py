@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 import types
 from collections.abc import Callable
@@ -77,6 +78,10 @@ def is_permanent(value: object) -> bool:
         owner = type(value.__self__)  # type: ignore[attr-defined]
         return issubclass(owner, types.NoneType | type | types.ModuleType) or owner.__module__ == "pybind11_builtins"
     return issubclass(kind, _PERMANENT_TYPES)
+
+
+def is_constant_key(key: object) -> bool:
+    return type(key) is str or is_atom(key) or is_permanent(key) or issubclass(type(key), enum.Enum)
 
 
 def metadata_of(wrapper: torch.Tensor, has_sizes: bool = True) -> tuple[Any, ...]:

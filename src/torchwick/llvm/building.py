@@ -71,7 +71,7 @@ def _build_anew(
         from torchwick.llvm.trials import trusted
 
         target = trusted(target)
-    plan = schedule(partition, roots, target)
+    plan = schedule(partition, roots, target, keeps_steps=bool(stopwatch) or dump.is_wanted())
     if not plan.launches:
         return None
     if stopwatch:

@@ -18,7 +18,7 @@ WORD = 32
 
 
 def bits_type(rows: Size, columns: Size) -> TensorType:
-    return TensorType.dense(torch.int32, (rows, (columns + WORD - 1) // WORD), (1, 0))
+    return TensorType.dense(torch.int32, (rows, (columns - 1) // WORD + 1), (1, 0))
 
 
 def draw_bits(rows: int, columns: int, probability: float, generator: torch.Generator | None = None) -> torch.Tensor:

@@ -112,7 +112,12 @@ class Operand:
         if self.type.numel == 0:
             return scalar.const(0, self.dtype)
         aligned = point[len(point) - len(self.shape) :]
-        return self._read(tuple(ZERO if size == 1 else index for index, size in zip(aligned, self.shape)))
+        return self._read(tuple(map(_broadcast, aligned, self.shape)))
+
+
+def _broadcast(index: Index, size: Size) -> Index:
+    """Asking whether a symbolic size is 1 leaves a guard, which an index that is known to fit has no need of."""
+    return index if (type(size) is not int and index.is_within(size)) or size != 1 else ZERO
 
 
 @dataclass(frozen=True)

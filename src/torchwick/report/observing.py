@@ -103,7 +103,7 @@ class Observer(Compiler):
         self._is_served = any(variant.check(start.args, start.kwargs) is not None for variant in earlier)
         if theirs and earlier and not site.variants:
             site.history = copy.deepcopy(theirs.history)
-            self._note_recompile(earlier[0], start)
+            self._note_recompile(earlier, start)
         count = len(self._notes)
         began = time.perf_counter()
         outcome = super()._compile(site, start, False)
@@ -112,9 +112,9 @@ class Observer(Compiler):
             notes.report.guards = list(dict.fromkeys(outcome.check.explain))
         return outcome
 
-    def _note_recompile(self, latest: Any, start: Start) -> None:
+    def _note_recompile(self, variants: Any, start: Start) -> None:
         if not self._is_served:  # otherwise only this stand-in lacks the code
-            super()._note_recompile(latest, start)
+            super()._note_recompile(variants, start)
 
     def _variant_for(self, outcome: Any) -> Any:
         if isinstance(outcome, Captured) and (reason := outcome.broken_by) and not isinstance(reason, NextItem):

@@ -89,6 +89,9 @@ class Compiler:
         self._compiles = self._loaded = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
 
+    def expect_sequences(self) -> None:
+        self._entry.history.expects_sequences = True
+
     def stats(self) -> Stats:
         kernels = sum(tally.kernels for tally in self._tallies)
         fallbacks = tuple(dict.fromkeys(op for tally in self._tallies for op in tally.fallbacks))
@@ -289,7 +292,7 @@ class Compiler:
 
     def _compile(self, site: Site, start: Start, in_background: bool) -> Variant | Raises:
         if site.variants:
-            self._note_recompile(site.variants[0], start)
+            self._note_recompile(site.variants, start)
         may_break = not (self.settings.fullgraph or self.settings.is_quiet)
         speculations = sum(variant.speculates for variant in site.variants)
         may_take_hints = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
@@ -366,8 +369,10 @@ class Compiler:
             logger.info("%s", describe(f"`{self.name}` has a break: {cause}", location, remedy))
             self._breaks.add((cause, location))
 
-    def _note_recompile(self, latest: Variant, start: Start) -> None:
-        why = latest.check.explain(start.args, start.kwargs)
+    def _note_recompile(self, variants: tuple[Variant, ...], start: Start) -> None:
+        explanations = [variant.check.explain for variant in variants]
+        nearest = max(explanations, key=lambda explain: explain.share_passed(start.args, start.kwargs))
+        why = nearest(start.args, start.kwargs)
         resumed = [frame.location for frame in start.args] if type(start) is Resumption else []
         where = next((place for place in resumed[::-1] if not is_library(place.file)), self.location)
         why = why._replace(location=why.location or where)

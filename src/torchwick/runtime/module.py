@@ -49,7 +49,9 @@ class CompiledModule(RegistersHooks):
         compiler = self.torchwick_compiler
         usage = compiler.usage
         usage.calls += 1
-        if not usage.calls % loops.SAMPLING:
+        if usage.calls == 1:
+            _note_first_caller(compiler, self, sys._getframe().f_back)
+        elif not usage.calls % loops.SAMPLING:
             _note_caller(self, sys._getframe().f_back)
         return compiler.call(args, kwargs)
 
@@ -125,9 +127,19 @@ def _compiled_forward(base: Any) -> Any:
         compiler = self.torchwick_compiler
         original = compiler.target
         method = types.MethodType(type(original).forward, original) if "forward" in vars(self) else original.forward
-        return _part(compiler, "forward", method)(*args, **kwargs)
+        is_first = "forward" not in compiler.parts
+        part = _part(compiler, "forward", method)
+        if is_first:
+            _note_first_caller(part.torchwick_compiler, self, sys._getframe().f_back)
+        return part(*args, **kwargs)
 
     return forward
+
+
+def _note_first_caller(compiler: Compiler, twin: Any, frame: types.FrameType | None) -> None:
+    """A method such as `generate` or `encode` passes on whatever text it is given."""
+    if frame and not torch.is_grad_enabled() and _is_method_of(twin, frame) and frame.f_code.co_name != "forward":
+        compiler.expect_sequences()
 
 
 def _note_caller(twin: Any, frame: types.FrameType | None) -> None:

@@ -73,7 +73,7 @@ def shared_buffers(steps: list[Step], sizes: dict[Value, Size]) -> dict[Value, V
             is_dead = max(accesses.readers[value] + accesses.writers[value]) == position
             fits = value in sizes and known_equal(sizes[value], sizes[result])
             if is_dead and fits and step.reads_only_at(value, place) and not _multiplies(step, value):
-                homes[result] = homes.get(value, value)
+                homes[result] = value
     return homes
 
 

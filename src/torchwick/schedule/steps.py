@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchwick.ir.graph import Value
 from torchwick.ir.scalar import Scalar
+from torchwick.schedule.binding import Pointer
 from torchwick.schedule.kernels import Kernel
 
 
@@ -40,6 +42,19 @@ class Step:
 
     def reads_only_at(self, value: Value, place: Scalar) -> bool:
         return all(load.indices == place.indices for load in self.loads if load.detail[0] is value)
+
+
+class BoundStep(NamedTuple):
+    """Its kernel names slots, and no values."""
+
+    kernel: Kernel
+    pointers: tuple[Pointer, ...]  # for each slot
+    writes_input: bool
+    overwrites: tuple[int, int] | None  # the slots of its result, and of an operand whose buffer that may take
+
+    @property
+    def values(self) -> list[Value]:
+        return [pointer.value for pointer in self.pointers]
 
 
 class Accesses:

@@ -19,6 +19,7 @@ from torchwick.frontend.instructions.core import INSTRUCTIONS
 from torchwick.frontend.instructions.interface import Executor, Operation
 from torchwick.frontend.objects.classes import Classes
 from torchwick.frontend.objects.heap import Heap
+from torchwick.frontend.objects.journal import Journal
 from torchwick.frontend.objects.shadows import Shadows
 from torchwick.frontend.values import Raised, natively, raising
 
@@ -31,6 +32,7 @@ class _NoHeap(Heap):
     def __init__(self) -> None:
         self._tracked = {}
         self.wrappers = {}
+        self.journal = Journal(self.tracked, lambda: None)
 
     def tracked(self, value: object) -> None:
         return None

@@ -16,6 +16,7 @@ class Findings:
 
     breaks_in_scope: bool = False  # a break lies inside a mode's `with`, so CPython must enter the mode
     needs_winners: bool = False  # the result of a `min` or `max` is used for more than arithmetic
+    repeats_calls: bool = True  # until the ops of one have gone otherwise than before
     runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`
     constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`
     unrolled: set[Any] = field(default_factory=set)  # the loops that could not be rolled

@@ -22,8 +22,9 @@ _SINGLETON_TYPES = (type(None), bool, type(...), type(NotImplemented), torch.dty
 
 
 class Guards:
-    def __init__(self, locate: Callable[[], Location | None]) -> None:
+    def __init__(self, locate: Callable[[], Location | None], on_require: Callable[[str], None]) -> None:
         self._locate = locate
+        self._on_require = on_require  # it gets the code of each guard, new or not
         self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)  # which names the constants
         self._constants: dict[int, Constant] = {}
         self._steps: dict[str, Step] = {}  # by their code
@@ -73,6 +74,7 @@ class Guards:
     # Guards
 
     def require(self, predicate: Predicate) -> None:
+        self._on_require(predicate.code)
         if predicate.code not in self._steps:
             predicate.location = self._locate()
             self._steps[predicate.code] = predicate

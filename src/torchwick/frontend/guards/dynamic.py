@@ -24,7 +24,9 @@ class DynamicValues:
 
     def __init__(self, dynamic: bool | None = None) -> None:
         self.dynamic = dynamic
+        self.expects_sequences = False  # tensors of integers are token ids, whose sizes vary from the first call
         self._first: dict[Any, Any] = {}
+        self._first_sizes: set[int] = set()  # of those that vary
         self._varying: set[Any] = set()
         self._present: dict[Any, Any] = {}
         self._declared: Mapping[int, Mapping[int, Any]] = {}  # by the id of a tensor: a key for each size that varies
@@ -51,7 +53,8 @@ class DynamicValues:
 
     def summary(self) -> str:
         """Equal for histories from which captures would be alike."""
-        return repr((self._first, sorted(map(repr, self._varying)), list(self._declared.values())))
+        varying = sorted(map(repr, self._varying))
+        return repr((self._first, varying, list(self._declared.values()), self.expects_sequences))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_declared": {}}
@@ -59,6 +62,7 @@ class DynamicValues:
     def absorb(self, other: DynamicValues) -> None:
         self._first = other._first | self._first
         self._varying |= other._varying
+        self._first_sizes |= other._first_sizes
 
     def number_varies(self, label: str, value: Any, is_argument: bool) -> bool:
         """A float of zero or NaN never does, since equality cannot guard it."""
@@ -68,6 +72,13 @@ class DynamicValues:
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
+
+    def _is_likely_to_vary(self, key: Any, size: int, tensor: torch.Tensor) -> bool:
+        """For a size that is new here. A cache first turns up with the length that an earlier call's input had."""
+        if self.dynamic is not None or size < 2 or key in self._first:
+            return False
+        holds_ids = self.expects_sequences and tensor.dtype in (torch.int64, torch.int32)
+        return holds_ids or (bool(self._first) and size in self._first_sizes)
 
     def takes_gradients(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad
@@ -79,10 +90,15 @@ class DynamicValues:
         """
         type = TensorType.of(tensor)
         seen = collections.Counter[Any]()
-        everything = self.dynamic and not isinstance(tensor, torch.nn.Parameter) and not label.startswith("self.")
+        is_given = not isinstance(tensor, torch.nn.Parameter) and not label.startswith("self.")
+        everything = self.dynamic and is_given
 
         def vary(part: str, dim: int, number: int) -> int:
+            if part == "size" and is_given and self._is_likely_to_vary((label, type.ndim, part, dim), number, tensor):
+                self._varying.add((label, type.ndim, part, dim))
             first = self.earlier((label, type.ndim, part, dim), number)
+            if part == "size" and first is not None and first >= 2:
+                self._first_sizes.add(first)
             if part == "size" and number >= 2 and (key := self._declared.get(id(tensor), {}).get(dim)):
                 self._varying.add((label, type.ndim, part, dim))
                 seen[key] += 1

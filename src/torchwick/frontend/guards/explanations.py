@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
 import reprlib
@@ -100,18 +101,32 @@ class GuardExplanations:
                 yield Guard(text, step.location, is_routine)
 
     def __call__(self, args: Any, kwargs: Any) -> Recompile:
-        """Runs the guards a step at a time, since the one that fails is usually among the first."""
+        position, scope = self._run(args, kwargs)
+        if position == len(self._program.steps):
+            cause = "Python decides something from a tensor's values, and they now lead another way"
+            return Recompile(cause, None, "Keep the decision in tensors, with torch.where or torchwick.cond.")
+        step = self._program.steps[position]
+        if scope is not None and isinstance(step, Predicate):
+            with contextlib.suppress(Exception):
+                return self._failure(step, scope)
+        return self._loss(position)
+
+    def share_passed(self, args: Any, kwargs: Any) -> float:
+        """How near a call comes to passing."""
+        return self._run(args, kwargs)[0] / len(self._program.steps)
+
+    def _run(self, args: Any, kwargs: Any) -> tuple[int, dict[str, Any] | None]:
+        """The place of the first step that fails, and the variables by then, unless that step raises."""
         scope = FUNCTIONS | {sources.ARGS.code: args, sources.KWARGS.code: kwargs}
         for position, step in enumerate(self._program.steps):
             try:
                 if isinstance(step, Variable):
                     scope[step.code] = step.definition.read(scope)
                 elif not step.holds(scope):
-                    return self._failure(step, scope)
+                    return position, scope
             except Exception:
-                return self._loss(position)
-        cause = "Python decides something from a tensor's values, and they now lead another way"
-        return Recompile(cause, None, "Keep the decision in tensors, with torch.where or torchwick.cond.")
+                return position, None
+        return len(self._program.steps), scope
 
     def _loss(self, position: int) -> Recompile:
         """For a step that raises. The first guard from there on is about what it would have fetched."""
@@ -130,8 +145,10 @@ class GuardExplanations:
             return Recompile(f"it assumed that {claim}{now}", guard.location, remedy)
         value = subject.read(scope)
         remedy = _NUMBER if type(value) in (int, float) else _KEEP
-        if type(guard) is predicates.HasTensorType and not eval(guard.shape_test, scope):
-            remedy = _SMALL if {0, 1} & set(value.shape) else _SIZES
+        if type(guard) is predicates.HasTensorType and len(guard.shape) == value.ndim:
+            expected = eval(repr(guard.shape), scope)
+            if changed := [size for size, old in zip(value.shape, expected) if size != old]:
+                remedy = _SMALL if min(changed) < 2 else _SIZES
         how = self._change(guard, claim, value)
         return Recompile(f"{self._name(subject)} has changed{how}", guard.location, remedy)
 
@@ -168,6 +185,8 @@ class GuardExplanations:
                 return _Claim(source, "has the same base classes", True)
             case predicates.HasLength(length=length):
                 return _Claim(source, f"has length {length}")
+            case predicates.HasNoHooks():
+                return _Claim(None, f"{labels.quoted(self._label(source.code) or 'a module')} has no hooks", True)
             case predicates.Lacks(key=key):
                 return _Claim(source, f"has no {self._shown(key)}", True)
             case predicates.Is(other=Constant(value=value)) if self._label(source.code) in _MODES:

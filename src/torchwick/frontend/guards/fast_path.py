@@ -118,6 +118,7 @@ class _Snapshot:
         self.rechecked: list[str] = []  # of those, the ones that a step still fetches, and compares
         self.uses = [0]
         self._words: dict[int, list[tuple[int, int]] | None] = {}  # by the id of their object
+        self._watched: list[Any] = []  # or their memory could be freed
 
     def take(self, program: GuardProgram, variables: dict[str, Any], restless: set[int], replaced: set[str]) -> None:
         for step in program.steps:
@@ -132,6 +133,7 @@ class _Snapshot:
 
     def _watch(self, value: Any) -> bool:
         if id(value) not in self._words:
+            self._watched.append(value)
             addresses = footprints.footprint(value)
             self._words[id(value)] = None if addresses is None else [(at, memory.word_at(at)) for at in addresses]
         return self._words[id(value)] is not None
@@ -195,6 +197,9 @@ def _objects_read(step: Step, steady: dict[str, Any]) -> list[Any] | None:
             return _read_to_find([source], steady)
         case predicates.Is() | predicates.IsNot():
             return _read_to_find([step.source, step.other], steady)
+        case predicates.HasNoHooks(tables=tables):
+            namespace = _values_of([step.source], steady)
+            return namespace and [*namespace, *(namespace[0][name] for name in tables)]
         case predicates.AreDistinct():
             return _read_to_find(step.sources, steady)
         case predicates.HasLength(measure=Constant(value=measure)) if not _is_reader(measure):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -153,6 +153,24 @@ class Lacks(Predicate):
         return self.key.value not in self.source.read(scope)
 
 
+class HasNoHooks(Predicate):
+    """Of a module's `__dict__`, in which each of these tables is empty."""
+
+    __slots__ = ("kind", "tables")
+
+    def __init__(self, source: Source, tables: tuple[str, ...], kind: Constant) -> None:
+        self.source = source
+        self.tables = tables
+        self.kind = kind
+        self.code = " and ".join(
+            f"type(hooks := {source.code}[{name!r}]) is {kind.code} and not hooks" for name in tables
+        )
+
+    def holds(self, scope: dict[str, Any]) -> Any:
+        tables = map(self.source.read(scope).__getitem__, self.tables)
+        return all(type(table) is self.kind.value and not table for table in tables)
+
+
 class AreDistinct(Predicate):
     __slots__ = ("sources",)
 
@@ -256,11 +274,11 @@ class Holds(Predicate):
 
     __slots__ = ("condition",)
 
-    def __init__(self, condition: Symbolic) -> None:
+    def __init__(self, condition: Symbolic, location: Location | None) -> None:
         self.source = ARGS
         self.condition = condition
         self.code = condition.text
-        self.location = None
+        self.location = location
 
 
 Step = Variable | Predicate
@@ -292,9 +310,10 @@ class GuardProgram(NamedTuple):
     def result(self) -> str:
         return tuple_of(tuple_of(source.code for source in group) for group in self.fetched)
 
-    def assuming(self, conditions: Iterable[Symbolic]) -> GuardProgram:
+    def assuming(self, conditions: Mapping[Symbolic, Location | None]) -> GuardProgram:
         known = {step.code for step in self.steps}
-        return self._replace(steps=(*self.steps, *(Holds(each) for each in conditions if each.text not in known)))
+        added = (Holds(each, location) for each, location in conditions.items() if each.text not in known)
+        return self._replace(steps=(*self.steps, *added))
 
 
 def lines_of(steps: Iterable[Step]) -> list[str]:

@@ -260,6 +260,7 @@ def handled_exception(vm: CallContext) -> Any:
 
 @handles(contextvars.ContextVar.get)
 def get_variable(vm: CallContext, variable: Any, default: Any = MISSING) -> Any:
+    vm.heap.journal.cancel()
     if as_key(vm, variable) in vm.context:
         return vm.context[variable].value
     if vm.heap.query(_has_value, variable, default is MISSING):
@@ -278,12 +279,14 @@ def _has_value(variable: Any, counting_default: bool) -> bool:
 
 @handles(contextvars.ContextVar.set)
 def set_variable(vm: CallContext, variable: Any, value: Any) -> Any:
+    vm.heap.journal.cancel()
     token = vm.context[variable] = Token(variable, value, vm.context.get(as_key(vm, variable)))
     return token
 
 
 @handles(contextvars.ContextVar.reset)
 def reset_variable(vm: CallContext, variable: Any, token: Any) -> None:
+    vm.heap.journal.cancel()
     if type(token) is not Token:
         raise Unsupported("a context variable is reset with a token from outside the call")
     vm.context[variable] = token.earlier

@@ -137,7 +137,7 @@ def call_module(vm: CallContext, module: Any, /, *args: Any, **kwargs: Any) -> A
     shared = vm.heap.constant(torch_private.MODULE_GLOBALS)
     if any(vm.shadows.get(namespace, name) is not MISSING for name in (body_name, torch_private.MODULE_COMPILED_CALL)):
         return MISSING
-    for owner, tables in ((namespace, torch_private.MODULE_HOOK_TABLES), (shared, torch_private.GLOBAL_HOOK_TABLES)):
-        if not vm.shadows.all_empty(owner, tables):
-            return MISSING
+    has_no_hooks = vm.shadows.has_no_hooks(namespace, torch_private.MODULE_HOOK_TABLES)
+    if not (has_no_hooks and vm.shadows.all_empty(shared, torch_private.GLOBAL_HOOK_TABLES)):
+        return MISSING
     return TailCall(attributes.get_attribute(vm, module, "forward"), args, kwargs)

@@ -16,14 +16,18 @@ Run = TypeVar("Run", bound=Callable[..., Any])
 class CallHandler(NamedTuple):
     function: Any  # held so that its id stays its own
     run: Callable[..., Any]  # takes the interpreter and the call's arguments; MISSING means "call it the ordinary way"
+    is_journaled: bool  # all that it learns and changes shows in the heap's journal or effects
 
 
 HANDLERS: dict[int, CallHandler] = {}
+_JOURNALED_MODULES = "attention composites constructors iteration objects protocols python pytorch signatures".split()  # noqa: SIM905
 
 
 def handles(*functions: Any) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        HANDLERS.update({id(function): CallHandler(function, _tolerant(run, function)) for function in functions})
+        is_journaled = getattr(run, "func", run).__module__.rpartition(".")[2] in _JOURNALED_MODULES
+        for function in functions:
+            HANDLERS[id(function)] = CallHandler(function, _tolerant(run, function), is_journaled)
         return run
 
     return register

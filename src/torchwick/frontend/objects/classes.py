@@ -41,6 +41,7 @@ class Classes:
         self._orders: dict[int, tuple[type, ...]] = {}
         self._namespaces: dict[int, Any] = {}
         self._found: dict[tuple[int, str], Any] = {}
+        self._given: set[int] = set()
 
     def type_of(self, value: object) -> type:
         """The class that the value would have in eager."""
@@ -87,7 +88,12 @@ class Classes:
         key = id(cls), name
         if key not in self._found:
             self._found[key] = self.first_in(self.order(cls), name)
+            self._given.add(id(self._found[key]))
         return self._found[key]
+
+    def has_given(self, value: Any) -> bool:
+        """Whether it is a class attribute that `lookup` has found."""
+        return id(value) in self._given
 
     def first_in(self, classes: tuple[type, ...], name: str) -> Any:
         for cls in classes:
@@ -112,3 +118,4 @@ class Classes:
         else:
             natively(method, *args)
         self._found.clear()
+        self._heap.journal.cancel()

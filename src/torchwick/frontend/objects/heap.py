@@ -25,6 +25,7 @@ from torchwick.frontend.guards import predicates
 from torchwick.frontend.guards.building import Guards
 from torchwick.frontend.guards.sources import Attribute, Dimension, Field, Result, Source
 from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.journal import Journal, noted_read
 from torchwick.frontend.values import (
     MISSING,
     Choice,
@@ -69,7 +70,8 @@ class Provenance:
 
 class Heap:
     def __init__(self, tracing: Tracing, plan: CapturePlan) -> None:
-        self.guards = Guards(tracing.locate)
+        self.journal = Journal(self.tracked, tracing.locate)
+        self.guards = Guards(tracing.locate, self.journal.note_guard)
         self.effects: list[Effect] = []
         self.provenance = Provenance()
         self.addresses: set[int] = set()  # that `id` has given
@@ -273,6 +275,9 @@ class Heap:
         """Two objects that differ now could be one in a later call, and then a write to either would show in both."""
         self._unaliased_types.add(type(tracked.value))
 
+    def relies_on_identities_of(self, kind: type) -> bool:
+        return kind in self._unaliased_types
+
     def guard_aliasing(self) -> None:
         for kind in self._unaliased_types:
             group = {
@@ -305,6 +310,7 @@ class Heap:
             raise Unsupported(f"`{name_of(function)}` is given a tensor")
         return tuple(map(self.single_out, args)), {name: self.single_out(arg) for name, arg in kwargs.items()}
 
+    @noted_read()
     def read_field(self, owner: Any, field: Any) -> Any:
         """Reads through a slot or C-level descriptor. An unset one gives MISSING."""
         tracked = self.tracked(owner)

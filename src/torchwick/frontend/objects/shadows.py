@@ -18,7 +18,8 @@ from torchwick.errors import Unsupported
 from torchwick.frontend.guards import predicates
 from torchwick.frontend.guards.sources import Contents, Item, Source
 from torchwick.frontend.objects.heap import Effect, Heap, TrackedObject
-from torchwick.frontend.values import MISSING, is_atom, is_permanent, name_of
+from torchwick.frontend.objects.journal import noted_read
+from torchwick.frontend.values import MISSING, is_atom, is_constant_key, name_of
 
 FROZEN_DICTS: tuple[Any, ...] = (vars(builtins)["frozendict"],) if "frozendict" in vars(builtins) else ()  # from 3.15
 MAPPINGS = (collections.OrderedDict, dict, types.MappingProxyType, *FROZEN_DICTS)
@@ -38,10 +39,6 @@ class Shadow:
     copy: Any = None
 
 
-def is_constant_key(key: object) -> bool:
-    return is_atom(key) or is_permanent(key) or issubclass(type(key), enum.Enum)
-
-
 def _spelled(key: Any) -> str:
     """Without the program's own `__repr__`."""
     if is_atom(key):
@@ -58,6 +55,8 @@ class Shadows:
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
         self._guards = heap.guards
+        self.journal = heap.journal
+        self.tracked = heap.tracked
 
     def _uncopied(self, container: Any) -> tuple[TrackedObject, Shadow] | None:
         tracked = self._heap.tracked(container)
@@ -69,6 +68,7 @@ class Shadows:
         tracked.shadow = tracked.shadow or Shadow()
         return None if tracked.shadow.copy is not None else (tracked, tracked.shadow)
 
+    @noted_read(opens=True)
     def contents(self, container: Any) -> Any:
         """A builtin container on which native methods may run. Report writes to it with `log_write`."""
         if found := self._uncopied(container):
@@ -114,6 +114,7 @@ class Shadows:
         if tracked := self._heap.tracked(container):
             self._heap.log(tracked, method, container, *args, **kwargs)
 
+    @noted_read()
     def get(self, mapping: Any, key: Any) -> Any:
         """The entry, or MISSING. The key must be hashable without running Python code."""
         if type(key) is int and key in self._heap.addresses and not self.length(mapping):
@@ -166,6 +167,7 @@ class Shadows:
         else:
             self._heap.effects.append(effect)
 
+    @noted_read()
     def has_member(self, members: Any, key: Any) -> bool:
         """For a set."""
         kind = container_kind(members)
@@ -176,6 +178,7 @@ class Shadows:
         self._guards.atom(self._guards.applied(kind.__contains__, found[0].source, key), present)
         return present
 
+    @noted_read()
     def length(self, container: Any) -> int:
         kind = container_kind(container)
         found = self._uncopied(container)
@@ -187,8 +190,22 @@ class Shadows:
         self._guards.require(predicates.HasLength(found[0].source, count, measure))
         return count
 
+    @noted_read()
     def all_empty(self, namespace: Any, names: tuple[str, ...]) -> bool:
         return all((table := self.get(namespace, name)) is not MISSING and not self.length(table) for name in names)
+
+    @noted_read()
+    def has_no_hooks(self, namespace: Any, tables: tuple[str, ...]) -> bool:
+        """Like `all_empty`, with one guard in place of three for each table. Those are a third of a model's guards."""
+        found = self._uncopied(namespace)
+        if found and type(namespace) is dict and found[1].entries.keys().isdisjoint(tables):
+            kind = collections.OrderedDict
+            hooks = [namespace.get(name) for name in tables]
+            is_unseen = not self._heap.relies_on_identities_of(kind) and not any(map(self._heap.tracked, hooks))
+            if is_unseen and all(type(table) is kind and not table for table in hooks):
+                self._guards.require(predicates.HasNoHooks(found[0].source, tables, self._guards.constant(kind)))
+                return True
+        return self.all_empty(namespace, tables)
 
     def append(self, items: Any, value: Any) -> None:
         if found := self._uncopied(items):
@@ -197,6 +214,7 @@ class Shadows:
             list.append(self.contents(items), value)
         self.log_write(items, list.append, value)
 
+    @noted_read()
     def element(self, items: Any, position: int) -> Any:
         """An element of a list, or MISSING when reading it needs the whole list."""
         found = self._uncopied(items)

@@ -88,18 +88,23 @@ def operands(vm: ObjectSpace, function: Any, args: Any, kwargs: Any, takes_wrapp
 def call_operator(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
     if name == "tolist" and len(args) == 1 and type(args[0]) is FakeTensor and args[0].memory.is_literal:
+        vm.heap.journal.cancel()
         return cast(torch.Tensor, args[0].payload).tolist()
     require_recordable(function)
     if kwargs.get("requires_grad") is True:
         made = call_operator(vm, function, *args, **(kwargs | {"requires_grad": False}))
         vm.gradients.require(made, True)
         return made
-    args, kwargs = operands(vm, function, args, kwargs)
+    return vm.heap.journal.run_op(_apply, vm, function, *operands(vm, function, args, kwargs))
+
+
+def _apply(vm: ObjectSpace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
     if name in FROM_DATA and _lists_tensors([*args, *kwargs.values()], indexing=name.startswith("__")):
         raise Unsupported("a tensor is made from a list that holds tensors", "Use torch.stack.")
     args, kwargs = with_static_data(name, args, kwargs)
     if _is_scaled_by_tensor(args, kwargs.get(_SCALED.get(name.removesuffix("_"), ""))):
-        factor = kwargs.pop(_SCALED[name.removesuffix("_")])
+        factor = (kwargs := dict(kwargs)).pop(_SCALED[name.removesuffix("_")])
         return recorded(vm, lambda: function(args[0], _scaled(args[1], factor), *args[2:], **kwargs))
     if name in ("__getitem__", "__setitem__") and type(args[1]) in (tuple, HashableSize):
         return recorded(vm, lambda: function(*_with_dynamic_selected(vm, args[0], args[1]), *args[2:]))
@@ -166,6 +171,7 @@ def _lists_tensors(arguments: list[Any], indexing: bool) -> bool:
 
 def recorded(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     vm.count_step()
+    vm.heap.journal.cancel()  # unless this is part of an op that it knows
     for kind in filter(is_tensor_subclass, map(type, leaves(torch.Tensor, (args, kwargs)))):
         raise UsesSubclass(kind)
     whole = function in PRIVATE_READERS and not primitives.needs_autograd((args, kwargs))
@@ -184,6 +190,7 @@ def recorded(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> An
         raise Raised(error.with_traceback(None)) from None
     if args and type(args[0]) is FakeTensor and args[0].memory.belongs_to_caller and _gained_grad_fn(vm, args[0]):
         raise Unsupported(*_DIFFERENTIABLE_WRITE)
+    vm.heap.journal.cancel()
     vm.gradients.check_hooks()
     if not all(map(disguise_wrapper, leaves(torch.Tensor, result))):
         raise Unsupported(f"`{name_of(function)}` makes a tensor in a way that cannot be recorded")
@@ -228,6 +235,12 @@ def holds_one_number(value: Any) -> bool:
 
 
 def read_attribute(vm: ObjectSpace, tensor: FakeTensor, field: Any) -> Any:
+    if field.__name__ in ("shape", "dtype", "device", "ndim"):
+        return numbers.for_program(field.__get__(tensor))
+    return vm.heap.journal.run_op(_computed_attribute, vm, tensor, field)
+
+
+def _computed_attribute(vm: ObjectSpace, tensor: FakeTensor, field: Any) -> Any:
     name = field.__name__
     if name in ("grad", "grad_fn", "is_leaf", "requires_grad"):
         return vm.gradients.read(tensor, name)
@@ -235,8 +248,6 @@ def read_attribute(vm: ObjectSpace, tensor: FakeTensor, field: Any) -> Any:
         raise Unsupported(f"the program reads a tensor's `{name}`, which a graph does not track")
     if name == "data":  # below autograd this would look like `detach`
         return vm.dispatcher.call(primitives.data, tensor)
-    if name in ("shape", "dtype", "device", "ndim"):
-        return numbers.for_program(field.__get__(tensor))
     if not vm.heap.query(torch.is_warn_always_enabled):  # then PyTorch warns once per process, and so may do it now
         return recorded(vm, field.__get__, tensor)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -247,6 +258,7 @@ def read_attribute(vm: ObjectSpace, tensor: FakeTensor, field: Any) -> Any:
 
 
 def write_attribute(vm: ObjectSpace, tensor: FakeTensor, name: str, value: Any) -> None:
+    vm.heap.journal.cancel()
     if name == "grad":
         vm.gradients.set_grad(tensor, value)
     elif name == "data":  # `weight.data -= step` ends by assigning what is there already

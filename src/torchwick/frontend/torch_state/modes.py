@@ -21,9 +21,10 @@ from torchwick.host.settings import flushes_denormals
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _AUTOCAST_NESTING = {torch.autocast_increment_nesting: 1, torch.autocast_decrement_nesting: -1}
+_AUTOCAST_READERS = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled
 
 AUTOCAST_FUNCTIONS: tuple[Any, ...] = (
-    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled),
+    *_AUTOCAST_READERS,
     *(torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
     *(torch.clear_autocast_cache, torch_private.any_autocast_enabled, *_AUTOCAST_NESTING),
 )
@@ -82,12 +83,15 @@ class Modes:
         if args and isinstance(args[0], str) and args[0] not in _AUTOCAST_DEVICES:
             raise Unsupported(f"the program uses autocast for the device '{args[0]}'")
         self._guard_autocast()
+        if function not in _AUTOCAST_READERS:
+            self._heap.journal.cancel()
         self._nesting += _AUTOCAST_NESTING.get(function, 0)
         return function(*args)
 
     def set_grad_enabled(self, enabled: bool) -> None:
         if enabled and self.inference:
             raise Unsupported("the program enables gradients inside inference mode")
+        self._heap.journal.cancel()
         torch_private.set_grad_enabled(enabled)
 
     # Scopes

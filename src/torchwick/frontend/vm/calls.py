@@ -36,7 +36,7 @@ from torchwick.frontend.library import (  # noqa: F401 (for the handlers that th
     transforms,
 )
 from torchwick.frontend.library.methods import call_native
-from torchwick.frontend.library.registry import HANDLERS
+from torchwick.frontend.library.registry import HANDLERS, CallHandler
 from torchwick.frontend.objects import attributes
 from torchwick.frontend.values import MISSING, NATIVE_METHOD_TYPES, Raised, TailCall, name_of
 from torchwick.frontend.vm import markers
@@ -53,10 +53,12 @@ def call(vm: CallRunner, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     if vm.modes.device is not None and scopes.takes_default_device(function, kwargs):
         return vm.call_polyfill(scopes.on_device, function, vm.modes.device, args, kwargs)
     if attributes.has_constant_result(function):
+        vm.heap.journal.cancel()
         result = markers.constant_result(vm, function, args, kwargs)
         if result is not MISSING:
             return result
     if markers.is_allowed_in_graph(function):
+        vm.heap.journal.cancel()
         return markers.call_allowed(vm, function, args, kwargs, lambda: _call(vm, function, args, kwargs, resumable))
     return _call(vm, function, args, kwargs, resumable)
 
@@ -67,7 +69,7 @@ def _call(vm: CallRunner, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if (handler := HANDLERS.get(id(function))) and not subclasses.is_op_on_wrapper(vm, function, args, kwargs):
         vm.heap.pin(function)
         try:
-            result = handler.run(vm, *args, **kwargs)
+            result = _handle(vm, handler, args, kwargs)
         except Exception:
             signatures.require_fit(vm, function, args, kwargs, handler.run)
             raise
@@ -77,7 +79,7 @@ def _call(vm: CallRunner, function: Any, args: tuple[Any, ...], kwargs: dict[str
             return result
     kind = type(function)
     if kind is types.FunctionType:
-        return call_python(vm, function, args, kwargs, resumable)
+        return vm.repeats.call(function, args, kwargs, lambda: call_python(vm, function, args, kwargs, resumable))
     if kind is types.BuiltinFunctionType or kind in NATIVE_METHOD_TYPES:
         try:
             return call_native(vm, function, args, kwargs, resumable and vm.desugars)
@@ -88,6 +90,16 @@ def _call(vm: CallRunner, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if method is MISSING:
         raise Raised(TypeError(f"'{vm.classes.type_of(function).__name__}' object is not callable"))
     return call(vm, method, args, kwargs, resumable)
+
+
+def _handle(vm: CallRunner, handler: CallHandler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if handler.is_journaled:
+        return handler.run(vm, *args, **kwargs)
+    vm.heap.journal.cancel()
+    try:
+        return handler.run(vm, *args, **kwargs)
+    finally:
+        vm.heap.journal.cancel()
 
 
 def call_python(
@@ -114,9 +126,10 @@ def call_python(
     if type(namespace) is not dict:
         raise Unsupported(f"the globals of `{name_of(function)}` are no plain dict")
     if handler := HANDLERS.get(id(code)):  # for every closure of one definition
-        result = handler.run(vm, function, *args, **kwargs)
+        result = _handle(vm, handler, (function, *args), kwargs)
         return call(vm, *result, resumable) if type(result) is TailCall else result
     if role := markers.role_of(code):
+        vm.heap.journal.cancel()
         return call(vm, markers.target(vm, function, role), args, kwargs, resumable)
     if (code.co_filename, code.co_qualname) == _DISPATCH and vm.heap.tracked(function):
         return vm.heap.query(function, *args, **kwargs)

@@ -29,7 +29,7 @@ from torchwick.ir.types import TensorType
 from torchwick.ops.masking import shape_around_count
 from torchwick.ops.table import aten
 
-_MOST_HINTS = 16  # each runs the graph again
+_MOST_RUNS = 16  # of the graph
 
 
 class DataDependentHints:
@@ -39,6 +39,7 @@ class DataDependentHints:
         self._heap = heap
         self._allowed = allowed
         self.count = 0
+        self._runs = 0
         self._sizing_ops: set[Any] = set()  # the custom ops that have to run, as nothing else tells their sizes
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -48,10 +49,18 @@ class DataDependentHints:
             self._sizing_ops.add(op)
             ops = (node.op for node in self._tracing.graph.all_nodes())
             has_effects = any(is_custom(other) and other not in self._sizing_ops for other in ops)
-            if not self._allowed or self.count == _MOST_HINTS or has_effects or behaviour(op).writes:
+            if not self._allowed or has_effects or behaviour(op).writes:
+                raise
+            given = self._as_given(args[0]) if op is aten._local_scalar_dense.default else None
+            if given is None and self._runs == _MOST_RUNS:
                 raise
         self.count += 1
-        example = self.example(op, args, kwargs)
+        if given is None:
+            self._runs += 1
+            example = self.example(op, args, kwargs)
+        else:
+            with torch_private.modes_set_aside():
+                example = given.item()
         scope = self._tracing.scope
         gives_number = op is aten._local_scalar_dense.default or isinstance(op, TypedOp)
         if gives_number and type(example) in (bool, int, float) and math.isfinite(example):
@@ -63,6 +72,16 @@ class DataDependentHints:
         return map_leaves(
             torch.Tensor, lambda real: FakeTensor.of_type(TensorType.of(real).with_symbols(scope)), example
         )
+
+    def _as_given(self, tensor: FakeTensor) -> torch.Tensor | None:
+        """The real tensor, for an input that the graph has not written to. Dynamo passes each dynamic float so."""
+        graph = self._tracing.graph
+        reals = {value: tracked.value for value, tracked in zip(graph.inputs, self._heap.inputs)}
+        real = reals.get(self._tracing.value_of(tensor))
+        written = (reals[value].untyped_storage() for value in written_inputs(graph))
+        if real is None or real.untyped_storage() in written:
+            return None
+        return real  # type: ignore[no-any-return]
 
     def example(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         operands = map_leaves(torch.Tensor, self._tracing.value_of, (args, kwargs))

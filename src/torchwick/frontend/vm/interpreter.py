@@ -38,6 +38,7 @@ from torchwick.frontend.values import Fault, NextItem, Raised, Uncapturable
 from torchwick.frontend.vm import calls
 from torchwick.frontend.vm.custom_writes import BreakingAtCustomWrites
 from torchwick.frontend.vm.hints import DataDependentHints
+from torchwick.frontend.vm.repeats import Repeats
 from torchwick.host import interrupts, torch_private
 
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
@@ -61,6 +62,7 @@ class Interpreter(Machine):
     def __init__(self, plan: CapturePlan) -> None:
         self.plan = plan
         self._located: tuple[Any, Location | None] = None, None
+        self.repeats = Repeats(self)
         self.tracing = Tracing(Faking(), self.user_location)
         self.heap = Heap(self.tracing, plan)
         self.hints = DataDependentHints(
@@ -99,6 +101,13 @@ class Interpreter(Machine):
         """Whether a break could come before what has gone wrong."""
         return self.plan.may_break and bool(self.exits)
 
+    @property
+    def may_repeat_calls(self) -> bool:
+        plan = self.plan
+        is_special = plan.is_exported or plan.is_transformed or plan.is_trial or self.desugars or self.heap.wrappers
+        is_nested = self.is_in_subgraph or self.selectors or self.handling is not None
+        return plan.findings.repeats_calls and not (is_special or is_nested)
+
     def new_trial(self) -> Interpreter:
         return Interpreter(CapturePlan(may_take_hints=False, is_trial=True))
 
@@ -119,7 +128,10 @@ class Interpreter(Machine):
         return operation.model(self, *operands)
 
     def branch(self, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool | None:
-        return branching.branch(self, frame, test, targets) if branching.is_undecided(test) else None
+        if not branching.is_undecided(test):
+            return None
+        self.heap.journal.cancel()
+        return branching.branch(self, frame, test, targets)
 
     def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:
         items = rolling.items_of(self, function, args) if self.plan.is_native else None
@@ -209,6 +221,8 @@ class Interpreter(Machine):
 
     def user_location(self) -> Location | None:
         """The innermost line outside PyTorch, torchwick and the standard library, or else the innermost of all."""
+        if self.repeats.location:
+            return self.repeats.location
         frame = self.frame
         while frame is not None and is_library(frame.code.co_filename):
             frame = frame.caller

@@ -1,0 +1,116 @@
+"""A record of all that interpreted calls learn from outside themselves, from which `vm.repeats` can do one again.
+
+A call learns things in two ways: it reads a tracked object, or it runs a tensor op. Whatever else might change or
+reveal the interpreter's state cancels the record.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Location
+from torchwick.frontend.values import is_constant_key, parts_of
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Seen(NamedTuple):
+    """An object as it was when the call saw it."""
+
+    value: Any
+    traits: Any = None  # of a tensor: all that Python can tell without an op
+    parts: tuple[Seen, ...] | None = None  # of what is read without the heap: a tuple, a method, or the program's copy
+
+
+class Entry(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Seen
+    location: Location | None
+    is_op: bool
+    opens: bool  # the result is a container that the call will look into by itself
+
+
+class Journal:
+    def __init__(self, tracked: Callable[[Any], Any], locate: Callable[[], Location | None]) -> None:
+        self.entries: list[Entry | str] = []  # text is the code of a guard that no entry stands for
+        self.open_calls = 0
+        self.cancellations = 0
+        self._tracked = tracked
+        self._locate = locate
+        self._is_in_entry = False
+
+    def cancel(self) -> None:
+        """No call so far may be repeated."""
+        if not self._is_in_entry:
+            self.cancellations += 1
+            self.open_calls = 0
+            self.entries = []
+
+    def note_guard(self, code: str) -> None:
+        if self.open_calls and not self._is_in_entry:
+            self.entries.append(code)
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], is_op: bool, opens: bool) -> Any:
+        if self._is_in_entry:
+            return function(*args)
+        self._is_in_entry = True
+        try:
+            result = function(*args)
+        except BaseException:
+            self._is_in_entry = False
+            self.cancel()
+            raise
+        self._is_in_entry = False
+        if self.open_calls:
+            self.entries.append(Entry(function, args, self.seen(result, opens), self._locate(), is_op, opens))
+        return result
+
+    def run_op(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For a function that is given every tensor that it uses."""
+        return self.run(function, args, True, True)
+
+    def seen(self, value: Any, opens: bool = False) -> Seen:
+        if type(value) is FakeTensor:
+            return Seen(value, self.traits_of(value))
+        parts = inner_parts(value, opens)
+        return Seen(value, None, parts if parts is None else tuple(map(self.seen, parts)))
+
+    def traits_of(self, tensor: FakeTensor) -> Any:
+        tracked = self._tracked(tensor)
+        flags = tensor.requires_grad, tensor.may_be_another, tensor.memory.is_literal
+        return tensor.tensor_type, flags, tracked and type(tracked.value)
+
+
+def inner_parts(value: Any, opens: bool) -> tuple[Any, ...] | None:
+    kind = type(value)
+    if kind is slice or issubclass(kind, tuple):
+        return parts_of(value)
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if opens and issubclass(kind, dict):
+        return (*value, *value.values())
+    return tuple(value) if opens and kind in (list, set, frozenset) else None
+
+
+def noted_read(opens: bool = False) -> Callable[[Method], Method]:
+    """For a method whose first argument is read, and whose object has the heap's `journal` and `tracked`.
+
+    With a key that is not constant, it must read the whole container through another such method.
+    """
+
+    def decorate(read: Method) -> Method:
+        @functools.wraps(read)
+        def method(self: Any, container: Any, *args: Any) -> Any:
+            journal = self.journal
+            if journal.open_calls and self.tracked(container) and all(map(is_constant_key, args)):
+                return journal.run(read, (self, container, *args), False, opens)
+            return read(self, container, *args)
+
+        return cast(Method, method)
+
+    return decorate

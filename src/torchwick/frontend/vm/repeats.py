@@ -1,0 +1,224 @@
+"""Interprets a repeated layer once.
+
+Interpreting is deterministic: the same function takes the same path as long as all that it learns is the same. So a
+later call only does the reads of the earlier one, on its own objects, which leaves its own guards. If each gives the
+like of what it gave before, the same ops follow on its own tensors.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.errors import Location, Unsupported
+from torchwick.frontend.execution.retries import Retry
+from torchwick.frontend.guards.sources import Constant
+from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.generators import Generator
+from torchwick.frontend.objects.interface import ObjectSpace
+from torchwick.frontend.objects.journal import Entry, Journal, Seen, inner_parts
+from torchwick.frontend.values import MISSING, Raised, is_atom, same_atom
+from torchwick.frontend.vm.hints import DataDependentHints
+from torchwick.ir.graph import leaves, map_leaves
+from torchwick.ir.sizes import known_equal
+from torchwick.ir.symint import from_torch
+
+_MOST_RECORDS = 4  # for one function and types of tensors
+# What each layer has its own of. Any other object must be the very same.
+_OWN = torch.nn.Module, dict, list
+
+
+class Repeater(ObjectSpace, Protocol):
+    hints: DataDependentHints
+    generators: list[Generator]
+
+    @property
+    def may_repeat_calls(self) -> bool: ...
+    def user_location(self) -> Location | None: ...
+
+
+@dataclass
+class _Record:
+    arguments: Seen
+    entries: list[Entry | str]
+    result: Seen
+    location: Location | None  # of the call
+
+    @functools.cached_property
+    def reads(self) -> list[Entry]:
+        reads = (entry for entry in self.entries if isinstance(entry, Entry) and not entry.is_op)
+        distinct: dict[Any, Entry] = {}
+        for read in reads:
+            distinct.setdefault((read.function, *map(id, read.args)), read)
+        return list(distinct.values())
+
+    @functools.cached_property
+    def ops(self) -> list[Entry]:
+        return [entry for entry in self.entries if isinstance(entry, Entry) and entry.is_op]
+
+    @functools.cached_property
+    def guarded_names(self) -> set[str]:
+        """The variables that its other guards are about."""
+        return set(re.findall(r"\w+", " ".join({entry for entry in self.entries if isinstance(entry, str)})))
+
+    @functools.cached_property
+    def has_plain_ops(self) -> bool:
+        """Whether each op's tensors lie where they can be replaced, and its result can be compared."""
+        holders: Iterator[Any] = leaves((tuple, slice, dict, list), [op.args for op in self.ops])
+        hides_tensor = any(type(part) is FakeTensor for holder in holders for part in _all_parts(holder))
+        return not hides_tensor and all(_can_be_compared(op.result) for op in self.ops)
+
+
+def _can_be_compared(seen: Seen) -> bool:
+    if seen.parts is not None:
+        return all(map(_can_be_compared, seen.parts))
+    return type(seen.value) is FakeTensor or is_atom(seen.value) or numbers.is_dynamic(seen.value)
+
+
+def _all_parts(value: Any) -> Iterator[Any]:
+    for part in inner_parts(value, True) or ():
+        yield part
+        yield from _all_parts(part)
+
+
+class _Matching:
+    """Which object of this call stands for each of an earlier call's. No two stand for one."""
+
+    def __init__(self, vm: Repeater, record: _Record) -> None:
+        self._heap = vm.heap
+        self._classes = vm.classes
+        self._record = record
+        self._new: dict[int, Any] = {}
+        self._old: dict[int, Any] = {}
+
+    def counterpart(self, old: Any) -> Any:
+        return self._new.get(id(old), old)
+
+    def bind(self, old: Any, new: Any) -> bool:
+        return self._new.setdefault(id(old), new) is new and self._old.setdefault(id(new), old) is old
+
+    def matches(self, seen: Seen, new: Any, opens: bool = False) -> bool:
+        old, traits, parts = seen
+        kind = type(old)
+        if kind is not type(new):
+            return False
+        if kind is FakeTensor:
+            is_alike = known_equal(traits, self._heap.journal.traits_of(new))
+            return is_alike and self.bind(old, new) and self._may_differ(old, new)
+        if parts is not None:
+            now = inner_parts(new, opens) or ()
+            is_alike = len(parts) == len(now) and all(map(self.matches, parts, now))
+            return is_alike and (kind in (tuple, types.MethodType) or opens or is_atom(old) or self.bind(old, new))
+        if old is MISSING or is_atom(old):
+            return old is new or same_atom(old, new)
+        if numbers.is_dynamic(old):
+            return known_equal(from_torch(old), from_torch(new))
+        if not (self._heap.tracked(old) and self._heap.tracked(new)):  # the call may have changed it, unnoted
+            return False
+        return self.bind(old, new) and (old is new or (issubclass(kind, _OWN) and self._may_differ(old, new)))
+
+    def _may_differ(self, old: Any, new: Any) -> bool:
+        """Not if the call has reached the old one, or relied on it, in a way that is not done again."""
+        if old is new or not (tracked := self._heap.tracked(old)):
+            return True
+        is_relied_on = isinstance(tracked.source, Constant) or tracked.source.code in self._record.guarded_names
+        return not (is_relied_on or self._classes.has_given(old))
+
+
+class Repeats:
+    def __init__(self, vm: Repeater) -> None:
+        self._vm = vm
+        self._records: dict[Any, list[_Record]] = collections.defaultdict(list)
+        self._cancellations = 0
+        self.location: Location | None = None  # within the call that is being repeated
+
+    @functools.cached_property
+    def _journal(self) -> Journal:
+        return self._vm.heap.journal
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], interpret: Callable[[], Any]) -> Any:
+        given = (*args, *kwargs.values())
+        types_given = [value.tensor_type for value in given if type(value) is FakeTensor]
+        if not (types_given and self._vm.may_repeat_calls and self._vm.heap.tracked(function)):
+            return interpret()
+        if self._cancellations != self._journal.cancellations:
+            self._cancellations = self._journal.cancellations
+            self._records.clear()
+        records = self._records[id(function), tuple(kwargs), torch.is_grad_enabled(), *types_given]
+        for record in records:
+            matching = _Matching(self._vm, record)
+            if record.has_plain_ops and matching.matches(record.arguments, given):
+                try:
+                    if self._reads_alike(record, matching):
+                        return self._run_ops(record, matching)
+                finally:
+                    self.location = None
+        return self._recording(records, given, interpret) if len(records) < _MOST_RECORDS else interpret()
+
+    def _recording(self, records: list[_Record], given: tuple[Any, ...], interpret: Callable[[], Any]) -> Any:
+        journal, vm = self._journal, self._vm
+        arguments, location = journal.seen(given), vm.user_location()
+        start, generators, before = len(journal.entries), len(vm.generators), self._traces()
+        cancellations = journal.cancellations
+        journal.open_calls += 1
+        try:
+            result = interpret()
+        finally:
+            journal.open_calls -= cancellations == journal.cancellations
+        is_over = not any(generator.may_clean_up for generator in vm.generators[generators:])
+        if before == self._traces() and is_over and _is_tensors_and_atoms(result):
+            records.append(_Record(arguments, journal.entries[start:], journal.seen(result), location))
+        if not journal.open_calls:
+            journal.entries = []
+        return result
+
+    def _traces(self) -> tuple[int, ...]:
+        """A call that changes any of these has done more than its entries say."""
+        return self._journal.cancellations, len(self._vm.heap.effects), self._vm.hints.count
+
+    def _go_to(self, record: _Record, entry: Entry) -> None:
+        self.location = None if entry.location == record.location else entry.location
+
+    def _reads_alike(self, record: _Record, matching: _Matching) -> bool:
+        """Up to the first that differs, they are reads that interpreting would do too."""
+        for entry in record.reads:
+            reader, old, *rest = entry.args
+            self._go_to(record, entry)
+            container = matching.counterpart(old)
+            if not matching.bind(old, container):
+                return False
+            try:
+                found = self._journal.run(entry.function, (reader, container, *rest), False, entry.opens)
+            except (Unsupported, Raised):  # it will be raised again, in the right frame
+                return False
+            if not matching.matches(entry.result, found, entry.opens):
+                return False
+        return True
+
+    def _run_ops(self, record: _Record, matching: _Matching) -> Any:
+        for entry in record.ops:
+            self._go_to(record, entry)
+            try:
+                result = self._journal.run_op(entry.function, *map_leaves(FakeTensor, matching.counterpart, entry.args))
+            except (Unsupported, Raised):
+                break
+            if not matching.matches(entry.result, result, opens=True):
+                break
+        else:
+            return map_leaves(FakeTensor, matching.counterpart, record.result.value)
+        self._vm.plan.findings.repeats_calls = False
+        raise Retry
+
+
+def _is_tensors_and_atoms(result: Any) -> bool:
+    if type(result) is tuple:
+        return all(map(_is_tensors_and_atoms, result))
+    return type(result) is FakeTensor or is_atom(result)

@@ -1,4 +1,4 @@
-"""A repeated layer is interpreted and scheduled once, and gives what doing so for each would."""
+"""A repeated layer is interpreted, lowered and scheduled once, and gives what doing so for each would."""
 
 import collections
 
@@ -9,6 +9,10 @@ from oracle import assert_compiled, assert_same, cases
 
 import torchwick
 from torchwick.frontend.vm import repeats
+from torchwick.ir.printer import format_graph
+from torchwick.passes import lowering
+from torchwick.passes.copying import copy_period
+from torchwick.runtime import backends
 from torchwick.schedule import pipeline
 from torchwick.schedule.fusion import Fusion
 
@@ -81,6 +85,18 @@ def sampled(monkeypatch):
 
     monkeypatch.setattr(pipeline, "_planned_from_a_sample", compared)
     return found
+
+
+@torch.no_grad()
+def test_copied_periods_are_what_lowering_each_gives(monkeypatch):
+    captured, copied = [], []
+    monkeypatch.setattr(backends, "lower", lambda graph, **_: captured.append(graph) or lowering.lower(graph))
+    torchwick.compile(Stack(with_every_state))(torch.randn(6, 16))
+    monkeypatch.setattr(lowering, "copy_period", lambda *args: copied.append(copy_period(*args)) or copied[-1])
+    with_copies = format_graph(lowering.lower(captured[0]))
+    monkeypatch.setattr(lowering, "copy_period", lambda *args: None)
+    assert with_copies == format_graph(lowering.lower(captured[0]))
+    assert len(copied) >= LAYERS - 3 and all(copied)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -27,13 +27,11 @@ def merge_duplicates(graph: Graph) -> Graph:
     for node in graph.nodes:
         passes += isinstance(node.op, Arrival)
         node.args, node.kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
-        if (is_pure(node) or node.op is primitives.check) and not any(
-            owner[value] in visible for value in node.outputs
-        ):
+        if not any(owner[value] in visible for value in node.outputs):
             # Before a backward pass the caller may write to what it can reach, so that is read anew.
             is_exposed = passes and any(owner[value] in exposed for value in node.inputs)
             earlier = first.setdefault((node.op, freeze((node.args, node.kwargs)), is_exposed and passes), node)
-            if earlier is not node:
+            if earlier is not node and (is_pure(node) or node.op is primitives.check):
                 renamed.update(zip(node.outputs, earlier.outputs))
                 continue
         nodes.append(node)
@@ -45,7 +43,7 @@ def remove_unused(graph: Graph) -> Graph:
     used = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if not is_pure(node) or not used.isdisjoint(node.outputs):
+        if not used.isdisjoint(node.outputs) or not is_pure(node):
             used.update(node.inputs)
             kept.append(node)
     return graph.with_nodes(kept[::-1])

@@ -32,6 +32,7 @@ from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import solve_equalities
 from torchwick.passes.complex_pairs import ComplexAsPairs
+from torchwick.passes.copying import copy_period, periods_of
 from torchwick.passes.counting import by_counting, counted_size
 from torchwick.passes.cse_dce import merge_duplicates, remove_unused
 from torchwick.passes.decoding import SingleQueries
@@ -132,14 +133,21 @@ def _retrace(graph: Graph, written_early: set[Value]) -> Graph:
         tracing.record(aten._local_scalar_dense.default, (functionalizing.result(count),), size)
         return for_torch(size)
 
-    for node in map(_in_any_grad_mode, graph.nodes):
-        recalling.node = node
+    copies: dict[Value, Value] = {}  # the lowered values that were copied, and have no fake until one is needed
+
+    def fake_of(value: Value) -> FakeTensor:
+        if value not in fakes:
+            fakes[value] = tracing.fake_of(copies[value])
+        return fakes[value]
+
+    def lower_node(node: Node) -> list[Node]:
+        start = len(tracing.graph.nodes)
+        recalling.node = node = _in_any_grad_mode(node)
         tracing.section = node.section
-        arguments = (node.args, node.kwargs)
         if node.op is primitives.assume:
             tracing.record(node.op, node.args, None)
-            continue
-        args, kwargs = map_leaves(Value, fakes.__getitem__, recalling.solved(arguments))
+            return tracing.graph.nodes[start:]
+        args, kwargs = map_leaves(Value, fake_of, recalling.solved((node.args, node.kwargs)))
         if isinstance(node.regions, CustomBackward):
             result: Any = [functionalizing.handle(aten.detach.default, (x,), {}) for x in args[node.regions.results]]
         elif (size := counted_size(node)) is not None:
@@ -148,13 +156,33 @@ def _retrace(graph: Graph, written_early: set[Value]) -> Graph:
         else:
             result = top.handle(node.op, args, kwargs)
         fakes.update(zip(node.outputs, leaves(FakeTensor, result), strict=True))
+        return tracing.graph.nodes[start:]
+
+    def lowered(value: Value) -> Value:
+        return copies.get(value) or tracing.value_of(fakes[value])
+
+    before, periods, after = periods_of(graph)
+    for node in before:
+        lower_node(node)
+    model = [(node, lower_node(node)) for node in periods[0]]
+    for period in periods[1:]:
+        if copied := copy_period(model, period, lowered):
+            tracing.graph.nodes += copied.nodes
+            copies |= copied.values
+        else:
+            for node in period:
+                lower_node(node)
+    for node in after:
+        lower_node(node)
     recalling.node = None
     tracing.section = FORWARD
     outputs: dict[Value, Value] = {}
+    taken = set(tracing.graph.inputs)
     for value in dict.fromkeys(leaves(Value, graph.outputs)):
-        result = functionalizing.result(fakes[value])
-        if tracing.value_of(result) in (*outputs.values(), *tracing.graph.inputs) and value not in graph.inputs:
+        result = functionalizing.result(fake_of(value))
+        if tracing.value_of(result) in taken and value not in graph.inputs:
             result = tracing.handle(aten.alias.default, (result,), {})  # eager's is an object of its own
         outputs[value] = tracing.value_of(result)
+        taken.add(outputs[value])
     functionalizing.write_back()
     return tracing.finish(map_leaves(Value, outputs.__getitem__, graph.outputs))

@@ -12,7 +12,7 @@ from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import Size
 from torchwick.ops.table import PRIMITIVES, aten
-from torchwick.schedule.views import Roots, is_plain_view
+from torchwick.schedule.views import Roots
 
 WRITES = aten.copy_.default, aten.index_put_.default  # a lowered graph has no others. Each is last in its partition.
 _MOST_HELD_BYTES = 16_000_000
@@ -45,7 +45,7 @@ def split_graph(graph: Graph, roots: Roots) -> list[Node | Partition]:
     held = 0
     last = _reads_for_the_caller(graph, roots)
     for node in graph.nodes:
-        if is_plain_view(node) or node in last:
+        if node in last or any(roots[value] is not value for value in node.outputs):
             continue
         if _is_native(node):
             partition.nodes.append(node)

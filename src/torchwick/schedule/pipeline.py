@@ -20,8 +20,8 @@ from torchwick.schedule.memory import plan_arena
 from torchwick.schedule.merging import merged, with_narrow_copies_merged
 from torchwick.schedule.ordering import freeing_early
 from torchwick.schedule.partition import Partition
-from torchwick.schedule.periods import find_repetition
 from torchwick.schedule.predication import conditions_of
+from torchwick.schedule.sampling import sampler_for
 from torchwick.schedule.steps import BoundStep, Step
 from torchwick.schedule.views import Roots
 
@@ -114,16 +114,16 @@ def _planned(partition: Partition, fusion: Fusion, target: Target) -> _Planned:
 
 
 def _planned_from_a_sample(partition: Partition, roots: Roots, target: Target) -> _Planned | None:
-    repetition = find_repetition(partition, roots)
-    if not repetition or not (sample := repetition.sample(partition, roots)):
+    sampler = sampler_for(partition, roots)
+    if not sampler or not (sample := sampler.sample(partition, roots)):
         return None
     fusion = Fusion(*sample)
-    if not all(repetition.is_local(read.detail[0] for read in plan.inlined) for plan in fusion.plans):
+    if not all(sampler.is_local(read.detail[0] for read in plan.inlined) for plan in fusion.plans):
         return None
     _, bound, strides = _planned(sample[0], fusion, target)
-    if not all(repetition.is_local(step.values) for step in bound):
+    if not all(sampler.is_local(step.values) for step in bound):
         return None
-    whole = repetition.extended(bound, strides)
+    whole = sampler.extended(bound, strides)
     return None if whole is None else _Planned([], whole, strides)
 
 

@@ -72,7 +72,7 @@ def find_attribute(vm: ObjectSpace, owner: Any, name: str, raises: bool = False)
 def _only_attribute_error(raised: Raised) -> Raised:
     if not isinstance(raised.error, AttributeError):
         raise raised
-    return raised
+    return raised.with_traceback(None)  # or it would form a cycle with every frame of ours
 
 
 def native_getattribute(vm: ObjectSpace, method: Any, owner: Any, name: str) -> Any:

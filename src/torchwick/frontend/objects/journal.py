@@ -6,14 +6,17 @@ reveal the interpreter's state cancels the record.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Location
 from torchwick.frontend.values import is_constant_key, parts_of
+
+_MOST_ENTRIES = 2_000  # more than a layer has. A whole model is not worth noting.
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -37,8 +40,8 @@ class Entry(NamedTuple):
 
 class Journal:
     def __init__(self, tracked: Callable[[Any], Any], locate: Callable[[], Location | None]) -> None:
-        self.entries: list[Entry | str] = []  # text is the code of a guard that no entry stands for
-        self.open_calls = 0
+        self._entries: list[Entry | str] = []  # text is the code of a guard that no entry stands for
+        self.open_calls: dict[object, int] = {}  # where the entries of each start, outermost first
         self.cancellations = 0
         self._tracked = tracked
         self._locate = locate
@@ -48,12 +51,29 @@ class Journal:
         """No call so far may be repeated."""
         if not self._is_in_entry:
             self.cancellations += 1
-            self.open_calls = 0
-            self.entries = []
+            self.open_calls.clear()
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[list[Entry | str]]:
+        """The list gets the entries of a call when that returns, unless it was cancelled or has too many."""
+        for outer, start in list(self.open_calls.items()):
+            if len(self._entries) - start > _MOST_ENTRIES:
+                del self.open_calls[outer]
+        if not self.open_calls:
+            self._entries = []
+        token = object()
+        self.open_calls[token] = len(self._entries)
+        entries: list[Entry | str] = []
+        try:
+            yield entries
+            if token in self.open_calls:
+                entries += self._entries[self.open_calls[token] :]
+        finally:
+            self.open_calls.pop(token, None)
 
     def note_guard(self, code: str) -> None:
         if self.open_calls and not self._is_in_entry:
-            self.entries.append(code)
+            self._entries.append(code)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], is_op: bool, opens: bool) -> Any:
         if self._is_in_entry:
@@ -67,7 +87,7 @@ class Journal:
             raise
         self._is_in_entry = False
         if self.open_calls:
-            self.entries.append(Entry(function, args, self.seen(result, opens), self._locate(), is_op, opens))
+            self._entries.append(Entry(function, args, self.seen(result, opens), self._locate(), is_op, opens))
         return result
 
     def run_op(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -23,6 +23,7 @@ from torchwick.frontend.execution.retries import Retry
 from torchwick.frontend.guards.sources import Constant
 from torchwick.frontend.objects import numbers
 from torchwick.frontend.objects.generators import Generator
+from torchwick.frontend.objects.heap import Heap
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.journal import Entry, Journal, Seen, inner_parts
 from torchwick.frontend.values import MISSING, Raised, is_atom, same_atom
@@ -51,6 +52,7 @@ class _Record:
     entries: list[Entry | str]
     result: Seen
     location: Location | None  # of the call
+    is_checked: bool = False  # most are never needed, so that waits
 
     @functools.cached_property
     def reads(self) -> list[Entry]:
@@ -69,18 +71,21 @@ class _Record:
         """The variables that its other guards are about."""
         return set(re.findall(r"\w+", " ".join({entry for entry in self.entries if isinstance(entry, str)})))
 
-    @functools.cached_property
-    def has_plain_ops(self) -> bool:
-        """Whether each op's tensors lie where they can be replaced, and its result can be compared."""
+    def can_be_matched(self, heap: Heap) -> bool:
+        """Whether each op's tensors lie where they can be replaced, and every result can be compared."""
         holders: Iterator[Any] = leaves((tuple, slice, dict, list), [op.args for op in self.ops])
         hides_tensor = any(type(part) is FakeTensor for holder in holders for part in _all_parts(holder))
-        return not hides_tensor and all(_can_be_compared(op.result) for op in self.ops)
+        return not hides_tensor and all(_can_be_compared(heap, entry.result) for entry in (*self.reads, *self.ops))
 
 
-def _can_be_compared(seen: Seen) -> bool:
+def _can_be_compared(heap: Heap, seen: Seen) -> bool:
+    """An object that the capture has made cannot, since nothing notes what is read from it or written to it."""
+    value = seen.value
     if seen.parts is not None:
-        return all(map(_can_be_compared, seen.parts))
-    return type(seen.value) is FakeTensor or is_atom(seen.value) or numbers.is_dynamic(seen.value)
+        has_attributes = issubclass(type(value), tuple) and type(value).__dictoffset__ and not heap.tracked(value)
+        return not has_attributes and all(_can_be_compared(heap, part) for part in seen.parts)
+    is_plain = type(value) is FakeTensor or value is MISSING or is_atom(value) or numbers.is_dynamic(value)
+    return is_plain or heap.tracked(value) is not None
 
 
 def _all_parts(value: Any) -> Iterator[Any]:
@@ -121,9 +126,8 @@ class _Matching:
             return old is new or same_atom(old, new)
         if numbers.is_dynamic(old):
             return known_equal(from_torch(old), from_torch(new))
-        if not (self._heap.tracked(old) and self._heap.tracked(new)):  # the call may have changed it, unnoted
-            return False
-        return self.bind(old, new) and (old is new or (issubclass(kind, _OWN) and self._may_differ(old, new)))
+        may_stand_in = old is new or (issubclass(kind, _OWN) and self._heap.tracked(new) and self._may_differ(old, new))
+        return bool(may_stand_in) and self.bind(old, new)
 
     def _may_differ(self, old: Any, new: Any) -> bool:
         """Not if the call has reached the old one, or relied on it, in a way that is not done again."""
@@ -137,6 +141,8 @@ class Repeats:
     def __init__(self, vm: Repeater) -> None:
         self._vm = vm
         self._records: dict[Any, list[_Record]] = collections.defaultdict(list)
+        self._attempts = collections.Counter[Any]()  # at recording, by the same keys
+        self._hopeless: set[int] = set()  # the ids of functions whose records could not be matched
         self._cancellations = 0
         self.location: Location | None = None  # within the call that is being repeated
 
@@ -147,42 +153,46 @@ class Repeats:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], interpret: Callable[[], Any]) -> Any:
         given = (*args, *kwargs.values())
         types_given = [value.tensor_type for value in given if type(value) is FakeTensor]
-        if not (types_given and self._vm.may_repeat_calls and self._vm.heap.tracked(function)):
+        is_candidate = types_given and id(function) not in self._hopeless and self._vm.heap.tracked(function)
+        if not (is_candidate and self._vm.may_repeat_calls):
             return interpret()
         if self._cancellations != self._journal.cancellations:
             self._cancellations = self._journal.cancellations
             self._records.clear()
-        records = self._records[id(function), tuple(kwargs), torch.is_grad_enabled(), *types_given]
+            self._attempts.clear()
+        key = id(function), tuple(kwargs), torch.is_grad_enabled(), *types_given
+        records = self._records[key]
         for record in records:
+            if not record.is_checked and not record.can_be_matched(self._vm.heap):
+                self._records[key] = []
+                self._hopeless.add(id(function))
+                return interpret()
+            record.is_checked = True
             matching = _Matching(self._vm, record)
-            if record.has_plain_ops and matching.matches(record.arguments, given):
-                try:
-                    if self._reads_alike(record, matching):
-                        return self._run_ops(record, matching)
-                finally:
-                    self.location = None
-        return self._recording(records, given, interpret) if len(records) < _MOST_RECORDS else interpret()
+            try:
+                if matching.matches(record.arguments, given) and self._reads_alike(record, matching):
+                    return self._run_ops(record, matching)
+            finally:
+                self.location = None
+        self._attempts[key] += 1
+        return self._recording(records, given, interpret) if self._attempts[key] <= _MOST_RECORDS else interpret()
 
     def _recording(self, records: list[_Record], given: tuple[Any, ...], interpret: Callable[[], Any]) -> Any:
         journal, vm = self._journal, self._vm
         arguments, location = journal.seen(given), vm.user_location()
-        start, generators, before = len(journal.entries), len(vm.generators), self._traces()
-        cancellations = journal.cancellations
-        journal.open_calls += 1
-        try:
+        if not _can_be_compared(vm.heap, arguments):
+            return interpret()
+        generators, before = len(vm.generators), self._traces()
+        with journal.call() as entries:
             result = interpret()
-        finally:
-            journal.open_calls -= cancellations == journal.cancellations
         is_over = not any(generator.may_clean_up for generator in vm.generators[generators:])
-        if before == self._traces() and is_over and _is_tensors_and_atoms(result):
-            records.append(_Record(arguments, journal.entries[start:], journal.seen(result), location))
-        if not journal.open_calls:
-            journal.entries = []
+        if entries and before == self._traces() and is_over and _is_tensors_and_atoms(result):
+            records.append(_Record(arguments, entries, journal.seen(result), location))
         return result
 
     def _traces(self) -> tuple[int, ...]:
         """A call that changes any of these has done more than its entries say."""
-        return self._journal.cancellations, len(self._vm.heap.effects), self._vm.hints.count
+        return len(self._vm.heap.effects), self._vm.hints.count
 
     def _go_to(self, record: _Record, entry: Entry) -> None:
         self.location = None if entry.location == record.location else entry.location

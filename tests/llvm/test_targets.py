@@ -45,14 +45,14 @@ def elf_machine(entry, baseline):
 def test_compiling_for_other_processors(family, monkeypatch, uncached):
     machines = []
 
-    def for_every_target(partition, roots, host):
+    def for_every_target(partition, roots, host, **options):
         for name in ("avx512", "neon"):
             other = target.BASELINES[name]
             launcher = Launcher(
                 schedule(partition, roots, other), other, CodeSettings.current()._replace(has_openmp=True)
             )
             machines.append(elf_machine(launcher.entry().function, other))
-        return schedule(partition, roots, host)
+        return schedule(partition, roots, host, **options)
 
     monkeypatch.setattr(pipeline, "schedule", for_every_target)
     check_native(family[0], *arguments(family[1], 19, 21, 10, 2), **TOLERANCE)

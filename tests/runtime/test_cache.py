@@ -32,7 +32,9 @@ def compiles_when_new(monkeypatch):
     allocating._allocate()  # which is made once in a process
     for module, name in ((pipeline, "schedule"), (emitting, "object_files")):
         real = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, real=real: made.append(real) or real(*args))
+        monkeypatch.setattr(
+            module, name, lambda *args, real=real, **options: made.append(real) or real(*args, **options)
+        )
 
     def run(scale=2.0):
         made.clear()

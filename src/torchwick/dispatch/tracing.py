@@ -128,7 +128,7 @@ class Tracing:
         return self._values[id(held)][1]
 
     def fake_of(self, value: Value) -> FakeTensor:
-        """For a value whose own tensor is gone. It may only be read."""
+        """For a value that has no tensor. It shares its memory with no other fake."""
         fake = FakeTensor.of_type(value.type)
         self._values[id(fake)] = weakref.ref(fake), value
         return fake

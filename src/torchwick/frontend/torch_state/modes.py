@@ -122,6 +122,10 @@ class Modes:
             raise ExemptBreak("the program leaves a mode that it entered before a break", "")
         self.scopes.pop().undo()
 
+    @property
+    def tracks_inference_tensors(self) -> bool:
+        return self._inference_tensors is not None
+
     def is_inference_tensor(self, value: Any) -> bool:
         """Whether eager would give an inference tensor where the graph gives an ordinary one."""
         return self._inference_tensors is not None and self._inference_tensors.includes(value)

@@ -108,6 +108,11 @@ class Interpreter(Machine):
         is_nested = self.is_in_subgraph or self.selectors or self.handling is not None
         return plan.findings.repeats_calls and not (is_special or is_nested)
 
+    @property
+    def may_copy_nodes(self) -> bool:
+        """Not while a layer keeps track of the tensors that ops make."""
+        return not (self.modes.tracks_inference_tensors or torch_private.transforms_active())
+
     def new_trial(self) -> Interpreter:
         return Interpreter(CapturePlan(may_take_hints=False, is_trial=True))
 
@@ -206,9 +211,9 @@ class Interpreter(Machine):
             self.exits = [frame.started_at for frame in resumable if frame.started_at is not None]
         return reason
 
-    def count_step(self) -> None:
+    def count_step(self, count: int = 1) -> None:
         interrupts.safe_point()
-        self._steps += 1
+        self._steps += count
         if self._steps > (most := _MOST_TRIAL_STEPS if self.plan.is_trial else MOST_STEPS):
             raise Uncapturable(f"it takes more than {most:,} steps", "Compile the body of its loop instead.")
 

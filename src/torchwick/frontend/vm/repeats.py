@@ -11,9 +11,9 @@ import collections
 import functools
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 
@@ -28,6 +28,7 @@ from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.journal import Entry, Journal, Seen, inner_parts
 from torchwick.frontend.values import MISSING, Raised, is_atom, same_atom
 from torchwick.frontend.vm.hints import DataDependentHints
+from torchwick.frontend.vm.templates import Template, template_of
 from torchwick.ir.graph import leaves, map_leaves
 from torchwick.ir.sizes import known_equal
 from torchwick.ir.symint import from_torch
@@ -43,6 +44,8 @@ class Repeater(ObjectSpace, Protocol):
 
     @property
     def may_repeat_calls(self) -> bool: ...
+    @property
+    def may_copy_nodes(self) -> bool: ...
     def user_location(self) -> Location | None: ...
 
 
@@ -52,13 +55,14 @@ class _Record:
     entries: list[Entry | str]
     result: Seen
     location: Location | None  # of the call
+    template: Template | None  # in place of its ops. It takes `operands`, and gives the tensors of its result.
+    operands: list[FakeTensor]
     is_checked: bool = False  # most are never needed, so that waits
 
     @functools.cached_property
     def reads(self) -> list[Entry]:
-        reads = (entry for entry in self.entries if isinstance(entry, Entry) and not entry.is_op)
         distinct: dict[Any, Entry] = {}
-        for read in reads:
+        for read in filter(_is_read, self.entries):
             distinct.setdefault((read.function, *map(id, read.args)), read)
         return list(distinct.values())
 
@@ -182,12 +186,16 @@ class Repeats:
         arguments, location = journal.seen(given), vm.user_location()
         if not _can_be_compared(vm.heap, arguments):
             return interpret()
-        generators, before = len(vm.generators), self._traces()
+        generators, first_node, before = len(vm.generators), len(vm.tracing.graph.nodes), self._traces()
         with journal.call() as entries:
             result = interpret()
         is_over = not any(generator.may_clean_up for generator in vm.generators[generators:])
         if entries and before == self._traces() and is_over and _is_tensors_and_atoms(result):
-            records.append(_Record(arguments, entries, journal.seen(result), location))
+            operands = _tensors_in([arguments, *(read.result for read in entries if _is_read(read))])
+            nodes, results = vm.tracing.graph.nodes[first_node:], list(leaves(FakeTensor, result))
+            may_copy = vm.may_copy_nodes and not any(map(_reads_a_tensor, entries))
+            template = template_of(vm.tracing, nodes, operands, results, location) if may_copy else None
+            records.append(_Record(arguments, entries, journal.seen(result), location, template, operands))
         return result
 
     def _traces(self) -> tuple[int, ...]:
@@ -214,6 +222,11 @@ class Repeats:
         return True
 
     def _run_ops(self, record: _Record, matching: _Matching) -> Any:
+        if record.template:
+            self.location = None
+            operands = map(matching.counterpart, record.operands)
+            results = iter(self._journal.run_op(self._copy_nodes, record.template, *operands))
+            return map_leaves(FakeTensor, lambda _: next(results), record.result.value)
         for entry in record.ops:
             self._go_to(record, entry)
             try:
@@ -226,6 +239,31 @@ class Repeats:
             return map_leaves(FakeTensor, matching.counterpart, record.result.value)
         self._vm.plan.findings.repeats_calls = False
         raise Retry
+
+    def _copy_nodes(self, template: Template, *operands: FakeTensor) -> tuple[FakeTensor, ...]:
+        self._vm.count_step(len(template.nodes))
+        return template.copy(self._vm.tracing, self._vm.user_location(), *operands)
+
+
+def _is_read(entry: Entry | str) -> TypeGuard[Entry]:
+    return isinstance(entry, Entry) and not entry.is_op
+
+
+def _reads_a_tensor(entry: Entry | str) -> bool:
+    """Whether an op has told the program more than a type, such as a literal's value or a `grad`."""
+    if not isinstance(entry, Entry) or not entry.is_op:
+        return False
+    is_attribute = any(type(arg) is types.GetSetDescriptorType and "grad" in arg.__name__ for arg in entry.args)
+    is_literal = any(tensor.memory.is_literal for tensor in leaves(FakeTensor, entry.args))
+    return is_attribute or (is_literal and not _tensors_in([entry.result]))
+
+
+def _tensors_in(seen: Iterable[Seen]) -> list[FakeTensor]:
+    found: dict[int, FakeTensor] = {}
+    for each in seen:
+        tensors = [each.value] if type(each.value) is FakeTensor else _tensors_in(each.parts or ())
+        found.update((id(tensor), tensor) for tensor in tensors)
+    return list(found.values())
 
 
 def _is_tensors_and_atoms(result: Any) -> bool:

@@ -1,0 +1,62 @@
+"""The nodes of a call's ops, to be copied for a later call without running any op on fakes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torchwick.dispatch.fake_tensor import FakeTensor, Memory
+from torchwick.dispatch.schema import behaviour
+from torchwick.dispatch.tracing import Tracing
+from torchwick.errors import Location
+from torchwick.ir.graph import Node, Value, map_leaves
+
+
+@dataclass
+class Template:
+    nodes: Sequence[Node]
+    operands: list[Value]
+    results: list[Value]
+    location: Location | None  # of the call
+
+    def copy(self, tracing: Tracing, location: Location | None, *operands: FakeTensor) -> tuple[FakeTensor, ...]:
+        renamed = dict(zip(self.operands, map(tracing.value_of, operands)))
+
+        def defined(value: Value) -> Value:
+            renamed[value] = Value(value.type)
+            return renamed[value]
+
+        for node in self.nodes:
+            args, kwargs = map_leaves(Value, renamed.__getitem__, (node.args, node.kwargs))
+            place = location if node.location == self.location else node.location
+            result = map_leaves(Value, defined, node.result)
+            tracing.graph.nodes.append(Node(node.op, args, kwargs, result, False, place, tracing.section))
+        fakes = tuple(tracing.fake_of(renamed[value]) for value in self.results)
+        for fake in fakes:
+            fake.is_traced = True
+        return fakes
+
+
+def template_of(
+    tracing: Tracing,
+    nodes: Sequence[Node],
+    operands: Sequence[FakeTensor],
+    results: Sequence[FakeTensor],
+    location: Location | None,
+) -> Template | None:
+    """None if the fakes would have to know more than their types: for autograd, a write, or a view of another."""
+    memories: list[Memory] = [fake.memory for fake in results]
+    are_new = len({*memories} - {fake.memory for fake in operands}) == len(results)
+    is_marked = any(fake.requires_grad or fake.may_be_another or fake.memory.is_literal for fake in results)
+    if torch.is_grad_enabled() or is_marked or not are_new or any(memory.is_absent_gradient for memory in memories):
+        return None
+    given = list(map(tracing.value_of, operands))
+    known = set(given)
+    for node in nodes:
+        if node.grad_enabled or node.regions or behaviour(node.op).writes or not known.issuperset(node.inputs):
+            return None
+        known.update(node.outputs)
+    made = list(map(tracing.value_of, results))
+    return Template(nodes, given, made, location) if known.issuperset(made) else None

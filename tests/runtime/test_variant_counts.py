@@ -88,3 +88,14 @@ def test_a_cache_of_the_prompts_length_varies_from_its_first_call():
         assert_same(got := compiled(torch.full((1, 1), step), past), want, atol=1e-4, rtol=1e-4)
         past = got[1]
     assert_compiled(compiled, 2, native=True)
+
+
+def test_a_function_that_takes_the_model_first_is_no_method_of_it():
+    def predict(model, ids):
+        return model(ids)
+
+    compiled = torchwick.compile(Decoder(), fullgraph=True)
+    with torch.no_grad():
+        for length in (4, 5):
+            predict(compiled, torch.ones(2, length, dtype=torch.long))
+    assert_compiled(compiled, 2)

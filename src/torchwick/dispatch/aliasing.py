@@ -24,8 +24,9 @@ def written_values(node: Node) -> list[Value]:
 
 
 def written_inputs(graph: Graph) -> list[Value]:
-    reach = possible_inputs(graph)
-    written = {root for node in graph.nodes for value in written_values(node) for root in reach[value]}
+    targets = [value for node in graph.nodes for value in written_values(node)]
+    reach = possible_inputs(graph) if targets else {}
+    written = {root for value in targets for root in reach[value]}
     return [value for value in graph.inputs if value in written]
 
 

@@ -138,7 +138,9 @@ def _compiled_forward(base: Any) -> Any:
 
 def _note_first_caller(compiler: Compiler, twin: Any, frame: types.FrameType | None) -> None:
     """A method such as `generate` or `encode` passes on whatever text it is given."""
-    if frame and not torch.is_grad_enabled() and _is_method_of(twin, frame) and frame.f_code.co_name != "forward":
+    if not frame or torch.is_grad_enabled() or (name := frame.f_code.co_name) == "forward":
+        return
+    if hasattr(type(twin), name) and _is_method_of(twin, frame):
         compiler.expect_sequences()
 
 

@@ -71,6 +71,7 @@ bench: $(VENV)/.installed-bench
 	$(if $(ARGS),,$(BIN)/python benchmarks/capture.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/training.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/serving.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/stalls.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/loading.py)
 
 # Without their dependencies, OpenVINO and its quantizer come without telemetry. The rest are in the extra.

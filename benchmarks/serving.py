@@ -8,7 +8,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 
 import machine
 import torch
@@ -95,26 +94,22 @@ def callers():
     yield "MiniLM, two callers with a thread each", *rates, f"{2 * one / two:.2f}x"
 
 
-def first_call(layers, tokens, width):
-    """In a worker: how long it takes to compile, and how much memory its first call adds."""
-    answer, config = answering(), {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 8}
-    model = transformers.BertModel(
-        transformers.BertConfig(num_hidden_layers=layers, max_position_embeddings=5120, **config)
-    )
+def first_call(tokens):
+    """In a worker: how much memory its first call adds."""
+    answer, sizes = answering(), {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, max_position_embeddings=5120, **sizes))
     torchwick.compile(torch.sin)(torch.ones(1))
-    before, start = memory()["now"], time.perf_counter()
+    before = memory()["now"]
     torchwick.compile(model.eval(), fullgraph=True)(torch.ones(1, tokens, dtype=torch.long))
-    answer({"seconds": time.perf_counter() - start, "bytes": memory()["peak"] - before})
+    answer({"bytes": memory()["peak"] - before})
 
 
 def growth():
-    def facts(*sizes):
-        with Worker(["serving.py", "--first-call", *sizes]) as worker:
-            return worker.facts
+    def megabytes(tokens):
+        with Worker(["serving.py", "--first-call", tokens]) as worker:
+            return worker.facts["bytes"] / 1e6
 
-    few, many = (facts(layers, 16, 64)["seconds"] for layers in (4, 40))
-    yield "Compiling 40 layers", f"4 layers {duration(few)}", duration(many), f"{many / few:.1f}x"
-    short, long = (facts(1, tokens, 512)["bytes"] / 1e6 for tokens in (512, 5120))
+    short, long = map(megabytes, (512, 5120))
     yield "Memory for a layer over 5,120 tokens", f"512 tokens {short:.0f} MB", f"{long:.0f} MB", f"{long / short:.1f}x"
 
 
@@ -134,12 +129,12 @@ PARTS = {part.__name__: part for part in (generation, decoding, bfloat16, caller
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--first-call", nargs=3, type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--first-call", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     if options.first_call:
-        return first_call(*options.first_call)
+        return first_call(options.first_call)
     os.environ["TORCHWICK_CACHE_MB"] = "0"
     report("serving", table(["What", "Beside", "torchwick", "Ratio"], [r for p in options.parts for r in PARTS[p]()]))
 

@@ -5,6 +5,7 @@ It also compares the loss with eager's over the first steps from one seed, and m
 
 import argparse
 import contextlib
+import functools
 import pathlib
 import statistics
 import sys
@@ -84,7 +85,7 @@ def serve(workload, system, threads):
     start = time.perf_counter()
     step = compiled(step, system)
     losses = [float(step(*batch())) for _ in range(WARM_UP_STEPS)]
-    answer({"warm_up": time.perf_counter() - start, "losses": losses})
+    answer({"cold": time.perf_counter() - start, "losses": losses})
     for request in map(str.strip, sys.stdin):
         if request.isdecimal():
             answer([float(step(*batch())) for _ in range(int(request))])
@@ -99,6 +100,9 @@ def measure(workload, options):
         workers = {system: cleanup.enter_context(Worker([*command, system])) for system in options.systems}
         if any(worker.failed for worker in workers.values()):
             sys.exit(1)
+        for system in options.systems[1:]:
+            with Worker([*command, system], workers[system].folder) as again:
+                workers[system].facts["warm"] = again.facts["cold"]
         for system in SYSTEMS[::2]:  # torch.compile draws other masks
             workers[system].facts["losses"] += workers[system].ask(max(options.steps - WARM_UP_STEPS, 0))
         for worker, steady in zip(workers.values(), in_turns(workers.values(), options.rounds)):
@@ -123,13 +127,17 @@ def report_steps(measured):
     def cells(results, names, show):
         return " / ".join(show(results[name]) if name in results else "-" for name in names)
 
+    def start(kind, facts):
+        return duration(max(facts[kind] - WARM_UP_STEPS * facts["steady"], 1e-3))
+
     rows = []
     for workload, results in measured.items():
         steady = [cells(results, [name], lambda facts: duration(facts["steady"])) for name in SYSTEMS]
-        cold = cells(results, SYSTEMS[1:], lambda facts: duration(facts["warm_up"] - WARM_UP_STEPS * facts["steady"]))
+        starts = [cells(results, SYSTEMS[1:], functools.partial(start, kind)) for kind in ("cold", "warm")]
         peak = cells(results, SYSTEMS[::2], lambda facts: f"{facts['peak'] / 1e6:.0f}")
-        rows.append([workload, *steady, f"**{speedup(results):.2f}x**", cold, peak, f"{loss_gap(results):.0e}"])
-    header = ["Step", *SYSTEMS, "Over the faster", "Cold start, theirs / ours", "Peak MB, eager / ours", "Loss gap"]
+        rows.append([workload, *steady, f"**{speedup(results):.2f}x**", *starts, peak, f"{loss_gap(results):.0e}"])
+    header = ["Step", *SYSTEMS, "Over the faster", "Cold start, theirs / ours", "Warm start"]
+    header += ["Peak MB, eager / ours", "Loss gap"]
     mean = statistics.geometric_mean(map(speedup, measured.values()))
     growth = "".join(results["torchwick"].get("growth", "") for results in measured.values())
     report("training", table(header, rows), f"The geometric mean is **{mean:.2f}x**.{growth}")

@@ -18,5 +18,5 @@ def start_fuzzing(name, description, count):
     warnings.simplefilter("ignore")
     raise_faults()
     torch.set_num_threads(1)
-    os.environ["TORCHWICK_CACHE_MB"] = "0"
+    os.environ.setdefault("TORCHWICK_CACHE_MB", "0")  # with a size, a second run uses the captures of the first
     return range(options.first, options.first + options.count), options.jobs

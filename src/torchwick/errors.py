@@ -10,14 +10,13 @@ import functools
 import inspect
 import linecache
 import os
-import sysconfig
 import warnings
 from typing import NamedTuple
 
 import torch
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 
 class Location(NamedTuple):

@@ -11,6 +11,7 @@ import os
 import pathlib
 import re
 import stat
+import sys
 import tempfile
 
 _DEFAULT_MEGABYTES = 256
@@ -26,7 +27,7 @@ def folder() -> pathlib.Path:
     if not chosen:
         import platformdirs
 
-        chosen = platformdirs.user_cache_dir("torchwick")
+        chosen = platformdirs.user_cache_dir("torchwick", appauthor=False)
     return pathlib.Path(chosen, "code")
 
 
@@ -37,8 +38,13 @@ def limit() -> int:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """The entries are code that will be run, so nobody else may have been able to write them."""
-    return hasattr(os, "getuid") and status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    """The entries are code that will be run, so nobody else may have been able to write them.
+
+    On Windows a status shows neither owner nor rights. There the user's own folders are private from the start.
+    """
+    if sys.platform == "win32":
+        return True
+    return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _path(key: str) -> pathlib.Path:

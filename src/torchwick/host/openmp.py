@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 
 import torch
 
-from torchwick.host import pyruntime, torch_private
+from torchwick.host import libraries, pyruntime
 
-_SYMBOLS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+GNU_INTERFACE = "GOMP_parallel", "GOMP_barrier"
+INTEL_INTERFACE = "__kmpc_fork_call", "__kmpc_push_num_threads", "__kmpc_barrier", "__kmpc_global_thread_num"
+QUERIES = "omp_get_thread_num", "omp_get_num_threads"
+LOCATION = "torchwick_openmp_location"
 _SOFT_PAUSE = 1
 
+
+class _Location(ctypes.Structure):
+    """Intel's interface is told the place in the source of each call."""
+
+    _fields_ = (("flags", ctypes.c_int32 * 4), ("text", ctypes.c_char_p))
+
+
+_library = libraries.pytorch
+_location = _Location((0, 2, 0, 0), b";torchwick;native;0;0;;")
 _forker = threading.local()
 _has_lost_pool = False
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(torch_private.EXTENSION_PATH)
 
 
 def _dismiss_pool() -> None:
@@ -47,10 +55,11 @@ pyruntime.at_fork(before=_dismiss_pool, after_in_child=_do_without_pool)
 @functools.cache
 def openmp_symbols() -> dict[str, int]:
     """Empty when PyTorch was built without OpenMP; everything then runs on the calling thread."""
-    library = _library()
-    if not all(hasattr(library, name) for name in _SYMBOLS):
+    names = *(INTEL_INTERFACE if sys.platform == "win32" else GNU_INTERFACE), *QUERIES
+    if not all(hasattr(_library(), name) for name in names):
         return {}
-    return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in _SYMBOLS}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_location))  # the pool's threads outlive this module
+    return {name: libraries.address(_library(), name) for name in names} | {LOCATION: ctypes.addressof(_location)}
 
 
 def team_size() -> int:

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import torch
 
 from torchwick.errors import Unsupported
+from torchwick.host import self_test
 from torchwick.host.compatibility import using_llvmlite
 
 CACHE_LINE = 64
+_SYSTEMS = {"linux": "linux", "win32": "windows", "darwin": "darwin"}  # by Python's names, with LLVM's
 
 
 class NoNativeCode(Unsupported):
@@ -40,6 +42,10 @@ class Target:
     cpu: str
     llvm_features: str  # what LLVM may use beyond that processor's own
     features: frozenset[str]  # those that kernels are chosen and shaped by
+
+    @property
+    def system(self) -> str:
+        return next(name for name in _SYSTEMS.values() if name in self.triple)
 
     @property
     def vector_bytes(self) -> int:
@@ -73,16 +79,24 @@ BASELINES = {
 
 
 @functools.cache
-@using_llvmlite()
 def host() -> Target:
+    """What native code may be run for."""
+    target = detected()
+    if self_test.is_needed() and (outcome := self_test.outcome(str(target))) != self_test.PASSED:
+        raise NoNativeCode(f"native code has failed its self-test ({outcome}); `torchwick doctor` says more")
+    return target
+
+
+@using_llvmlite()
+def detected() -> Target:
     """This processor, unless `TORCHWICK_TARGET` names a narrower one."""
-    if sys.platform != "linux":
+    if sys.platform not in _SYSTEMS:
         raise NoNativeCode(f"there is no native code for {sys.platform}")
     import llvmlite.binding as llvm
 
     found = llvm.get_host_cpu_features()
     features = frozenset(name for name, is_present in found.items() if is_present)
-    unreported = _arm_features() if platform.machine() == "aarch64" else []
+    unreported = _arm_features() if platform.machine().lower() in ("aarch64", "arm64") else []
     features |= frozenset(unreported)
     supported = [name for name, baseline in BASELINES.items() if baseline.features <= features]
     chosen = os.environ.get("TORCHWICK_TARGET", "").lower()

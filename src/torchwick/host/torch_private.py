@@ -7,7 +7,6 @@ reached that way instead.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import inspect
@@ -21,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from torchwick.host import compatibility, remaking
+from torchwick.host import compatibility, libraries, remaking
 from torchwick.host.compatibility import ABSENT, Feature, find, find_all
 
 CAPTURE = Feature.CAPTURE
@@ -188,16 +187,19 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     return bool(_is_transformed(tensor) or _is_functional(tensor) or _is_zero(tensor))
 
 
-# The C interface, in the library at EXTENSION_PATH and those that it loads
+# The C interface
 
-EXTENSION_PATH: str = sys.modules["torch._C"].__file__ or ""
 C_EMPTY_STRIDED, C_RELEASE = "aoti_torch_empty_strided", "aoti_torch_delete_tensor_object"
-C_WRAP = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+C_WRAP = (
+    "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"
+    if sys.platform == "win32"
+    else "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+)
 
 
 @functools.cache
 def c_dtype(dtype: torch.dtype) -> int | None:
-    code = getattr(ctypes.CDLL(EXTENSION_PATH), str(dtype).replace("torch.", "aoti_torch_dtype_"), None)
+    code = getattr(libraries.pytorch(), str(dtype).replace("torch.", "aoti_torch_dtype_"), None)
     return None if code is None else int(code())
 
 

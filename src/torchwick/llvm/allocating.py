@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchwick.host import remaking, torch_private
+from torchwick.host import libraries, remaking, torch_private
 from torchwick.ir.types import TensorType
 from torchwick.kernels.ir.values import INT32, pointer
 from torchwick.llvm.builtins import OBJECT, as_builtin, start_builtin
@@ -21,7 +21,7 @@ _CPU, _ANY_INDEX = 0, -1
 @functools.cache
 def _allocate() -> Callable[[bytes], torch.Tensor] | None:
     """It takes some words, as bytes: the dtype's code, the number of dimensions, the sizes, and the strides."""
-    library = ctypes.CDLL(torch_private.EXTENSION_PATH)
+    library = libraries.pytorch()
     names = make, wrap, release = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
     if not all(hasattr(library, name) for name in names):
         return None

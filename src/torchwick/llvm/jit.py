@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from torchwick.host import cache, interrupts, openmp, pyruntime, remaking
+from torchwick.host import cache, interrupts, libraries, openmp, pyruntime, remaking
 from torchwick.host.compatibility import ABSENT, resolve, using_llvmlite
 from torchwick.host.target import Target
 from torchwick.llvm import emitting
@@ -32,9 +32,9 @@ class _MethodDefinition(ctypes.Structure):
 
 
 @using_llvmlite()
-def import_function(library: ctypes.CDLL, name: str) -> None:
+def import_function(library: Any, name: str) -> None:
     """Lets machine code call it."""
-    llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+    llvm.add_symbol(name, libraries.address(library, name))
 
 
 def with_callees(function: Rendered, known: Container[str]) -> list[Rendered]:
@@ -64,7 +64,7 @@ class Jit:
     def __init__(self, target: Target) -> None:
         for name in _PYTHON_API + _BYTES_API + _NUMBER_API + _SIGNAL_API:
             import_function(ctypes.pythonapi, name)
-        for name, address in openmp.openmp_symbols().items():
+        for name, address in (openmp.openmp_symbols() | libraries.system_symbols()).items():
             llvm.add_symbol(name, address)
         self.identity = f"{target} {llvm.llvm_version_info} in parts"
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), emitting.target_machine(target))

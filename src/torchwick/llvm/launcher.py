@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from torchwick.kernels.ir.values import BYTES, INT, INT32, Condition, Integer, T
 from torchwick.llvm.builtins import OBJECT, start_builtin
 from torchwick.llvm.renderer import Rendered, render
 from torchwick.llvm.status import NEVER, WORK_PER_POLL, Control, Status
+from torchwick.llvm.system_calls import barrier, nanoseconds, run_on_team
 from torchwick.schedule.kernels import Kernel
 from torchwick.schedule.memory import aligned
 from torchwick.schedule.pipeline import ARENA, FLAG, Schedule
@@ -87,6 +87,7 @@ class Launcher:
     ) -> None:
         """Either option adds one address after the tensors': for readings of the clock, or of a loop's `Control`."""
         self._schedule = schedule
+        self._target = target
         self._is_timed = is_timed
         self._is_loop = is_loop
         self._table = _Table(len(schedule.tensors) + is_timed + is_loop)
@@ -155,10 +156,9 @@ class Launcher:
         words[table.thread_state] = 0
         with k.when(is_long):
             words[table.thread_state] = k.call_c("PyEval_SaveThread", INT)
-            words[table.last_poll] = _nanoseconds(k)
+            words[table.last_poll] = nanoseconds(k, self._target)
         if self._has_team:
-            size = k.operand(threads, INT).to(torch.int32)
-            k.call_c("GOMP_parallel", None, k.function(body), words, size, k.constant(0, INT32))
+            run_on_team(k, self._target, body, words, threads)
         else:
             k.call(body, words)
         with k.when(is_long):
@@ -231,7 +231,7 @@ class Launcher:
             if self._is_timed:
                 self._barrier(k)
                 with k.when(is_first):
-                    base(len(self._schedule.tensors)).pointing_to(torch.int64)[position] = _nanoseconds(k)
+                    base(len(self._schedule.tensors)).pointing_to(torch.int64)[position] = nanoseconds(k, self._target)
 
         first_counters = base(ARENA) + self._schedule.arena_bytes
         scratch = first_counters + (thread * k.size(self._scratch_bytes) + self._counter_bytes)
@@ -262,7 +262,7 @@ class Launcher:
 
     def _barrier(self, k: Builder) -> None:
         if self._has_team:
-            k.call_c("GOMP_barrier", None)
+            barrier(k, self._target)
 
     def _launches_after_a_poll(self) -> set[int]:
         """None comes after a write to the caller's tensors, so a call that stops has changed nothing."""
@@ -287,7 +287,7 @@ class Launcher:
         thread, position = k.parameters("thread", "position")
         state = words[table.thread_state]
         with k.when(thread.eq(0) & state.ne(0)):
-            now = _nanoseconds(k)
+            now = nanoseconds(k, self._target)
             with k.when(now - words[table.last_poll] >= words[table.poll_interval]):
                 words[table.last_poll] = now
                 k.call_c("PyEval_RestoreThread", None, state)
@@ -297,9 +297,3 @@ class Launcher:
                     words[table.stop] = position
         self._barrier(k)
         return k.finish(words[table.stop] <= position)
-
-
-def _nanoseconds(k: Builder) -> Value:
-    reading = k.stack(2, torch.int64)
-    k.call_c("clock_gettime", INT32, k.constant(time.CLOCK_MONOTONIC, INT32), reading)
-    return reading[0] * 10**9 + reading[1]

@@ -221,6 +221,7 @@ class _Renderer:
         return type_text(value.type), self._name(value)
 
     def _declared_call(self, result: Type | None, name: str, *arguments: tuple[str, object]) -> str:
+        name = f'"{name}"' if name.startswith("?") else name  # as Microsoft's C++ writes them
         self._declarations.add(f"declare {type_text(result)} @{name}({', '.join([type for type, _ in arguments])})")
         return f"call {type_text(result)} @{name}({', '.join([f'{type} {value}' for type, value in arguments])})"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -15,12 +16,12 @@ from torchwick.errors import Error
 from torchwick.host import cache
 from torchwick.ops.quantized import BITS
 from torchwick.report import benchmarking, scripts, showing
-from torchwick.report.findings import counted
+from torchwick.report.doctor import cache_contents, doctor
 from torchwick.report.terminal import BadInput
 
 _EXIT_CODES = """exit codes:
   0    it worked
-  1    a model failed, or its results differ from eager's
+  1    a model failed, its results differ from eager's, or `doctor` found no working native code
   2    a wrong argument, or a file that cannot be opened
   130  interrupted
 `run` gives the script's own code."""
@@ -28,6 +29,8 @@ _EXIT_CODES = """exit codes:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be outside the console's code page
     try:
         code: int = options.action(options)
         sys.stdout.flush()
@@ -79,8 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--graph", action="store_true", help="print each method's graph too")
     show.add_argument("--weights", action="store_true", help="list every parameter and buffer too")
 
-    kept = command("cache", _cache, "show or clear the cache of machine code")
+    kept = command("cache", _cache, "show or clear the disk cache")
     kept.add_argument("what", nargs="?", choices=("show", "clear"), default="show", help="(default: show)")
+
+    command("doctor", doctor, "describe this installation for a bug report, and try native code")
     return parser
 
 
@@ -98,11 +103,7 @@ def _size(text: str) -> tuple[str, int]:
 
 
 def _cache(options: argparse.Namespace) -> int:
-    def contents() -> str:
-        entries = cache.entries()
-        return f"{counted(len(entries), 'file')}, {decimal(sum(size for _, size, _ in entries))}"
-
-    before = contents()
+    before = cache_contents()
     if options.what == "show":
         limit = decimal(cache.limit()) if cache.limit() else "0, which turns it off"
         lines = [f"Folder: {cache.folder()}", f"Holds:  {before}", f"Limit:  {limit}"]
@@ -110,6 +111,6 @@ def _cache(options: argparse.Namespace) -> int:
         return 0
     cache.shrink_to(0)
     if cache.entries():
-        raise Error(f"{contents()} could not be removed from {cache.folder()}")
+        raise Error(f"{cache_contents()} could not be removed from {cache.folder()}")
     print(f"Removed {before} from {cache.folder()}")
     return 0

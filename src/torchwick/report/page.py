@@ -31,7 +31,7 @@ addEventListener("mouseover", event => {
 def page(report: Observations) -> str:
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    style = importlib.resources.files("torchwick.report").joinpath("page.css").read_text()
+    style = importlib.resources.files("torchwick.report").joinpath("page.css").read_text(encoding="utf-8")
     head = tag(
         "head",
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),

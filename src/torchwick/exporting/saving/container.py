@@ -96,6 +96,10 @@ def read(source: str | BinaryIO) -> tuple[dict[str, Any], dict[str, torch.Tensor
 def _from_path(path: str) -> tuple[mmap.mmap, Entries]:
     need(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
     with open(path, "rb") as file:
+        if sys.platform == "win32":  # there a file that is mapped cannot be replaced or removed
+            read = _from_stream(file)
+            need(not file.read(1), "it has bytes after its end")
+            return read
         _, entries, length = _read_header(file)
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     need(length <= len(memory), "it has been cut short")

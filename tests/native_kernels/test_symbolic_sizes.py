@@ -38,7 +38,7 @@ class Compiled:
         for value, tensor in zip(self.graph.inputs, tensors, strict=True):
             values |= dict(zip(map(repr, value.type.shape + value.type.strides), tensor.shape + tensor.stride()))
         symbols = self.graph.outer_symbols
-        for fact in symbols[0].scope.facts:
+        for fact in symbols[0].scope.facts.values():
             assert eval(fact.text, FUNCTIONS | values), fact
         return self.run(*tensors, *(values[symbol.text] for symbol in symbols))
 

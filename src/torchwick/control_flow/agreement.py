@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import BranchMismatch, calling_location, describe
 from torchwick.ir.structure import Structure, flatten, is_same_constant
 from torchwick.ir.symint import from_torch, type_of
@@ -47,6 +48,11 @@ class Side:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         return self.structure.rebuilt(leaves)
+
+    def with_shapes_of(self, types: Sequence[TensorType]) -> Side:
+        """With new fakes, which only serve to be compared."""
+        resized = [own._replace(shape=type.shape).contiguous() for own, type in zip(self.types, types)]
+        return Side.of(self.description, self.rebuilt(list(map(FakeTensor.of_type, resized))))
 
     def __str__(self) -> str:
         return f"{self.description} {self.rebuilt([_Text(type) for type in self.types])!r}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchwick.autograd.regions import OwnGradient, Pull, call_region
+from torchwick.control_flow import growing
 from torchwick.control_flow.agreement import Side, is_laid_out_as, require_agreement, restrided
 from torchwick.control_flow.scan_gradient import Gradients, scan_gradients
 from torchwick.control_flow.while_gradient import Operators, while_gradients
@@ -22,7 +23,7 @@ from torchwick.dispatch.tracking import tracked_results
 from torchwick.errors import Unsupported
 from torchwick.host import interrupts
 from torchwick.host.torch_private import pytree
-from torchwick.ir.regions import Cond, ControlFlow, Scan, WhileLoop, item_type
+from torchwick.ir.regions import Cond, ControlFlow, GrowingLoop, Scan, WhileLoop, item_type
 from torchwick.ir.symint import TORCH_NUMBERS
 from torchwick.ir.types import TensorType
 
@@ -143,6 +144,8 @@ def invoke(regions: ControlFlow, runners: Sequence[Runner], *args: Any) -> Any:
     """Runs a node through the public operator, so that an outer capture gets a branch or a loop again."""
     if isinstance(regions, Scan):
         return _invoke_scan(regions, runners[0], args)
+    if isinstance(regions, GrowingLoop):
+        return _invoke_growing(regions, runners[0], args)
     if isinstance(regions, WhileLoop):
         return _invoke_while(regions, runners, args)
     return cond(args[0], runners[0], runners[1], args[1:])
@@ -163,13 +166,18 @@ def _capture_cond(active: Any, pred: Any, true_fn: Function, false_fn: Function,
     for part, function in zip(parts.values(), (true_fn, false_fn)):
         with part.recording():
             sides.append(Side.returned_by(function, function(*operands)))
-    require_agreement("the two sides of this `cond` return different results", *sides)
-    types = [one if is_laid_out_as(one, other) else one.contiguous() for one, other in zip(*(s.types for s in sides))]
+    joined = growing.joined_types(active, *(side.types for side in sides))
+    compared = [side.with_shapes_of(joined) for side in sides] if joined else sides
+    require_agreement("the two sides of this `cond` return different results", *compared)
+    types = [
+        one if is_laid_out_as(one, other) else one.contiguous() for one, other in zip(*(s.types for s in compared))
+    ]
     for part, side in zip(parts.values(), sides):
+        own = [type.contiguous() for type in side.types] if joined else types
         with part.recording():
-            part.results = restrided(side.tensors, types)
+            part.results = restrided(side.tensors, own)
     graphs, lifted = closed(parts)
-    return sides[0].rebuilt(call_region(ControlFlowOp(Cond(graphs)), (pred, *lifted), _cond_backward))
+    return sides[0].rebuilt(call_region(ControlFlowOp(Cond(graphs, joined)), (pred, *lifted), _cond_backward))
 
 
 def _cond_backward(op: ControlFlowOp, pull: Pull, args: Args, grads: Args) -> Any:
@@ -251,6 +259,20 @@ def _invoke_while(loop: WhileLoop, runners: Sequence[Runner], args: Args) -> Any
 
 
 while_operator = _operator("torchwick.while_loop", _run_while, _capture_while)
+
+
+def _capture_growing(active: Any, body: Function, carried: tuple[Any, ...], growth: Sequence[growing.Steps]) -> Any:
+    start = _entering(carried)
+    loop, args = growing.record(active, body, start, growth)
+    return start.rebuilt(call_region(ControlFlowOp(loop), args))
+
+
+def _invoke_growing(loop: GrowingLoop, run: Runner, args: Args) -> Any:
+    rest = args[loop.carried : -1]
+    return growing_loop(lambda number, *carried: run(*carried, *rest, number), args[: loop.carried], loop.growth)
+
+
+growing_loop = _operator("torchwick.growing_loop", growing.run, _capture_growing)
 
 
 def _as_step(result: Any) -> Any:

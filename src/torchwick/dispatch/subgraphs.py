@@ -20,7 +20,7 @@ from torchwick.dispatch.tracing import Tracing
 from torchwick.dispatch.tracking import Sharing
 from torchwick.errors import Unsupported, calling_location
 from torchwick.ir.graph import Graph, Regions, Value, leaves
-from torchwick.ir.regions import Cond, WhileLoop
+from torchwick.ir.regions import Cond, ControlFlow, WhileLoop
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.symint import for_torch, from_torch
 from torchwick.ir.types import TensorType
@@ -33,7 +33,7 @@ class Subgraph:
         outer = dispatcher.route
         self._dispatcher = dispatcher
         locate = outer.tracing.locate if outer.tracing else calling_location
-        self.tracing = Tracing(Faking(frugal=dispatcher.public), locate, is_subgraph=True)
+        self.tracing = Tracing(Faking(frugal=dispatcher.public), locate, is_subgraph=True, outer=outer.tracing)
         top: Handler = Decomposing(self.tracing, outer.decompositions) if outer.decompositions else self.tracing
         self._route = Route(top, (Layer.TRACE, Layer.FAKE), self.tracing, decompositions=outer.decompositions)
         self.parameters = [self.tracing.add_input(type._replace(offset=0), "") for type in parameters]
@@ -74,17 +74,20 @@ class Subgraph:
         return [first[id(tensor)] for tensor in lifted]
 
 
-def closed(parts: dict[str, Subgraph]) -> tuple[dict[str, Graph], Args]:
-    """The graphs, and the arguments that their node takes after its own: lifted tensors, and then symbols."""
+def closed(parts: dict[str, Subgraph], *own: Symbolic) -> tuple[dict[str, Graph], Args]:
+    """The graphs, and the arguments that their node takes after its own: lifted tensors, and then symbols.
+
+    After those the graphs take the symbols that the node itself gives them, its `own`.
+    """
     for part in parts.values():
         for result in leaves(torch.Tensor, part.results):
             part.tracing.value_of(as_fake(result))
     lifted = list({id(tensor): tensor for part in parts.values() for tensor in part.tracing.lifted}.values())
     graphs = {role: part.close(lifted) for role, part in parts.items()}
     wanted = (number.symbols for part in parts.values() for number in part.numbers)
-    symbols = sorted(set().union(*map(_symbols_in, graphs.values()), *wanted), key=repr)
+    symbols = sorted(set().union(*map(_symbols_in, graphs.values()), *wanted).difference(own), key=repr)
     for graph in graphs.values():
-        graph.outer_symbols = symbols
+        graph.outer_symbols = [*symbols, *own]
     return graphs, (*lifted, *map(for_torch, symbols))
 
 
@@ -115,5 +118,6 @@ def _results_may_share(graph: Graph) -> bool:
 
 def _symbols_in(graph: Graph) -> set[Symbolic]:
     sizes = leaves(Symbolic, [(value.type.shape, value.type.strides) for value in graph.values()])
-    own = leaves(Symbolic, [node.result for node in graph.nodes])
+    own = set(leaves(Symbolic, [node.result for node in graph.nodes]))
+    own.update(*(node.regions.new_sizes() for node in graph.nodes if isinstance(node.regions, ControlFlow)))
     return graph.used_symbols().union(*(size.symbols for size in sizes)).difference(own)

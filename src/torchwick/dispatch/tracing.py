@@ -27,8 +27,14 @@ class Tracing:
     """A tensor that it has not seen becomes a constant or, in a subgraph, one more input, listed in `lifted`."""
 
     def __init__(
-        self, below: Handler, locate: Callable[[], Location | None] = calling_location, *, is_subgraph: bool = False
+        self,
+        below: Handler,
+        locate: Callable[[], Location | None] = calling_location,
+        *,
+        is_subgraph: bool = False,
+        outer: Tracing | None = None,
     ) -> None:
+        self._outer = outer
         self.below = below
         self.locate = locate
         self.is_subgraph = is_subgraph
@@ -40,6 +46,14 @@ class Tracing:
         self._computed_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.inner_symbols: set[Symbolic] = set()  # of subgraphs, whose examples mean nothing
         self._input_symbols: set[Symbolic] = set()
+        self._loop_sizes: set[Symbolic] = set()  # inner symbols of which an op may assume things, though Python may not
+        self._pass_counters: set[Symbolic] = set()
+        self.is_interpreting = False  # Python is at work, and no op
+
+    @property
+    def root(self) -> Tracing:
+        """Of the outermost graph, which has all the symbols."""
+        return self._outer.root if self._outer else self
 
     def add_input(self, type: TensorType, name: str, requires_grad: bool = False) -> FakeTensor:
         fake = FakeTensor.of_type(type, Memory(belongs_to_caller=True), requires_grad)
@@ -52,6 +66,23 @@ class Tracing:
         self.graph.outer_symbols.append(symbol)
         self._input_symbols.add(symbol)
         return symbol
+
+    def add_loop_size(self, example: int, low: float) -> Any:
+        """A size that a loop has grown a tensor to."""
+        symbol = self.scope.symbol(example, low)
+        self.inner_symbols.add(symbol)
+        self._loop_sizes.add(symbol)
+        return symbol
+
+    def add_pass_counter(self, example: int) -> Any:
+        """What ops assume about it gets no node. A replay checks each size, and native code the scope's facts."""
+        self._pass_counters.add(symbol := self.add_loop_size(example, low=0))
+        return symbol
+
+    def has_grown(self, type: TensorType) -> bool:
+        """Whether one of its sizes comes from the end of a loop."""
+        grown = self._loop_sizes - self._pass_counters
+        return any(not grown.isdisjoint(size.symbols) for size in leaves(Symbolic, type.shape))
 
     def declare_input(self, tensor: torch.Tensor, name: str) -> None:
         value = self._define(tensor, name)
@@ -85,8 +116,13 @@ class Tracing:
         self.graph.nodes.append(Node(op, *operands, results, grad_enabled, self.locate(), self.section))
 
     def _add_guard(self, condition: Symbolic) -> None:
-        if not self.inner_symbols.isdisjoint(condition.symbols):
-            raise NeedsData("a number that a branch or a loop computes")
+        if inner := self.inner_symbols & condition.symbols:
+            fixes = condition.comparison and condition.comparison[0] == "eq"
+            if self.is_interpreting or fixes or not inner <= self._loop_sizes:
+                raise NeedsData("a number that a branch or a loop computes")
+            self.scope.ask_again(condition)  # it may be Python that asks next
+            if inner & self._pass_counters:
+                return
         if condition.symbols <= self._input_symbols:
             self.graph.guards[condition] = self.locate()
         else:

@@ -15,7 +15,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass
 from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
-from torchwick.errors import Unsupported
+from torchwick.errors import NeedsData, Unsupported
 from torchwick.frontend.breaks.resuming import Invocation, Resumption
 from torchwick.frontend.breaks.side_effects import Finish, SideEffects
 from torchwick.frontend.bytecode import decoder
@@ -151,7 +151,8 @@ def _interpret(start: Start, plan: CapturePlan) -> Captured | GivenUp:
                 result = Suspension(stopped.frames, stopped.handling)
         return _finish(vm, result)
     except Unsupported as unsupported:
-        return GivenUp(_check(vm), vm.tensor_error or unsupported, vm.exits or [], vm.desugar_from)
+        first = plan.findings.refused_branch if isinstance(unsupported, NeedsData) else None
+        return GivenUp(_check(vm), vm.tensor_error or first or unsupported, vm.exits or [], vm.desugar_from)
     except Raised as raised:
         reason = Unsupported(f"while it was captured it raised {type(raised.error).__name__}{_text_of(raised.error)}")
         reason.location = raised.frame.location if raised.frame else None

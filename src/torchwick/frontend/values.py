@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy
 import torch
 
-from torchwick.errors import Unsupported, is_library
+from torchwick.errors import Location, Unsupported, is_library
 from torchwick.host import torch_private
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "MISSING"})()
@@ -150,7 +150,10 @@ class LazyString:
 
 
 class Choice:
-    """The result of a `min` or `max` that a tensor decides. A side is a 0-d tensor, a number or another choice."""
+    """The result of a `min` or `max` that a tensor decides. A side is a 0-d tensor, a number or another choice.
+
+    Or it is a bool that a tensor decides, with the sides True and False.
+    """
 
     def __init__(self, test: Any, if_true: Any, if_false: Any, demand: Callable[[], NoReturn]) -> None:
         self.test = test
@@ -176,7 +179,8 @@ class Output(NamedTuple):
 class Token:
     """Stands for the token of a context variable that the program has set."""
 
-    def __init__(self, variable: Any, value: Any, earlier: Token | None) -> None:
+    def __init__(self, variable: Any, value: Any, earlier: Token | None, location: Location | None) -> None:
+        self.location = location
         self.variable = variable
         self.value = value
         self.earlier = earlier

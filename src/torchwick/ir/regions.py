@@ -7,11 +7,13 @@ operands, then those lifted tensors, then the symbols that the regions use. All 
 from __future__ import annotations
 
 import abc
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from torchwick.ir.graph import Graph, Node, Regions, RegionType, Value, map_leaves
+from torchwick.ir.graph import Graph, Node, Regions, RegionType, Value, leaves, map_leaves
+from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.types import TensorType
 
 Types = Sequence[TensorType]
@@ -35,11 +37,18 @@ class ControlFlow(Regions, abc.ABC):
     name: ClassVar[str]
     roles: ClassVar[tuple[str, ...]]
 
+    def new_sizes(self) -> set[Symbolic]:
+        """The symbols that its results define."""
+        shapes = [type.shape for type in getattr(self, "results", None) or ()]
+        given = next(iter(self.graphs.values())).outer_symbols
+        return {size for size in leaves(Symbolic, shapes) if size.is_symbol}.difference(given)
+
     @abc.abstractmethod
     def result_types(self, operands: Types) -> Types:
         """The type rule."""
 
 
+@dataclass(eq=False)
 class Cond(ControlFlow):
     """`cond(predicate, *operands)` gives what `then` or `else` makes of the operands."""
 
@@ -47,18 +56,20 @@ class Cond(ControlFlow):
     roles = ("then", "else")
     first_input = 1
 
+    results: Types | None = None  # if a side has a loop that grows one. A size that differs then has a new symbol.
+
     def result_types(self, operands: Types) -> Types:
-        return [value.type for value in self.graphs["then"].outputs]
+        return self.results or [value.type for value in self.graphs["then"].outputs]
 
     def region_types(self, operands: Types, results: Types) -> list[RegionType]:
-        return [RegionType(role, operands, results) for role in self.roles]
+        return [RegionType(role, operands, None if self.results else results) for role in self.roles]
 
 
 class WhileLoop(ControlFlow):
     """`while_loop(*carried, *others)` puts the results of `do` in place of `carried` for as long as `while` holds."""
 
     name = "torchwick.while_loop"
-    roles = ("while", "do")
+    roles: ClassVar[tuple[str, ...]] = ("while", "do")
 
     @property
     def body(self) -> Graph:
@@ -83,6 +94,35 @@ class WhileLoop(ControlFlow):
             RegionType("do", operands, results),
             RegionType("do", operands, operands[: len(results)]),
         ]
+
+
+@dataclass(eq=False)
+class GrowingLoop(WhileLoop):
+    """`growing_loop(*carried, *others, 0)` puts the results of `do` in place of `carried` while the first is true.
+
+    The last symbol of `do` is the number of the pass, which starts at the node's last argument. A size that grows gains
+    the same in each pass, and has a new symbol among the `results`.
+    """
+
+    name = "torchwick.growing_loop"
+    roles = ("do",)
+
+    results: Types
+
+    @property
+    def counter(self) -> Symbolic:
+        return self.body.outer_symbols[-1]
+
+    @property
+    def growth(self) -> list[tuple[int, ...]]:
+        pairs = zip(self.body.inputs, self.body.outputs)
+        return [tuple(map(operator.sub, new.type.shape, old.type.shape)) for old, new in pairs]
+
+    def result_types(self, operands: Types) -> Types:
+        return self.results
+
+    def region_types(self, operands: Types, results: Types) -> list[RegionType]:
+        return [RegionType("do", operands, None)]
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ class Scope:
         self.on_guard = on_guard
         self._count = 0
         self._assumed: set[str] = set()
-        self.facts: list[Symbolic] = []  # the conditions assumed, in order
+        self.facts: dict[str, Symbolic] = {}  # the conditions assumed, in order and by their text
         self.shown: set[str] = set()  # the text of the numbers that the program has turned into strings
         self.results: dict[tuple[Any, ...], Any] = {}  # of operations on integers, which repeat a great deal
         # While this is a set, new sizes join it and may be 0 or 1 too, and nothing is assumed about its members.
@@ -56,8 +56,11 @@ class Scope:
     def assume(self, condition: Symbolic) -> None:
         if condition.text not in self._assumed and not (self.unchecked and self.unchecked & condition.symbols):
             self._assumed.add(condition.text)
-            self.facts.append(condition)
+            self.facts[condition.text] = condition
             self.on_guard(condition)
+
+    def ask_again(self, condition: Symbolic) -> None:
+        self._assumed.discard(condition.text)
 
 
 def _arithmetic(op: str, swapped: bool = False) -> Callable[[Any, Any], Any]:

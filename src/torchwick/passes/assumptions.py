@@ -16,7 +16,7 @@ def solve_equalities(graph: Graph) -> dict[Symbolic, Any]:
     solved: dict[Symbolic, Any] = {}
     entry = set(graph.outer_symbols)
     for scope in {symbol.scope for symbol in entry}:
-        for zero in list(_zeros(fact for fact in scope.facts if fact.symbols <= entry)):
+        for zero in list(_zeros(fact for fact in scope.facts.values() if fact.symbols <= entry)):
             found = _solve(substituted(zero, solved))
             solved = {symbol: substituted(value, found) for symbol, value in solved.items()} | found
     return solved
@@ -74,7 +74,9 @@ def with_early_checks(graph: Graph, inner: set[Symbolic]) -> Graph:
 
     A scope reports a condition only once, so code may rest on it well before the place where it was first assumed.
     """
-    facts = [fact for scope in {symbol.scope for symbol in inner} for fact in scope.facts if fact.symbols & inner]
+    facts = [
+        fact for scope in {symbol.scope for symbol in inner} for fact in scope.facts.values() if fact.symbols & inner
+    ]
     waiting = {fact: Node(primitives.assume, (fact, fact.text), {}, None) for fact in facts}
     movable = [node for node in graph.nodes if node.op is primitives.assume and type(node.args[0]) is Symbolic]
     waiting |= {node.args[0]: node for node in movable}

@@ -20,7 +20,7 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.early_writes import written
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.randomness import RandomState, draws_in
-from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled
+from torchwick.dispatch.replay import Runner, replay_captured, replay_compiled, replay_subgraph
 from torchwick.errors import TraceWarning, Unsupported
 from torchwick.host import compatibility, dump, torch_private
 from torchwick.host.compatibility import Feature
@@ -28,7 +28,7 @@ from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.host.target import NoNativeCode, Target, host
 from torchwick.ir.graph import BACKWARD, Graph, Node, Value
 from torchwick.ir.printer import format_graph
-from torchwick.ir.regions import Cond, ControlFlow, Scan, WhileLoop
+from torchwick.ir.regions import Cond, ControlFlow, GrowingLoop, Scan, WhileLoop
 from torchwick.ir.symbolic import FUNCTIONS
 from torchwick.ir.types import CPU
 from torchwick.ops import primitives
@@ -164,6 +164,9 @@ def _compile_lowered(graph: Graph, target: Target, tally: Tally, may_append: boo
 def _compile_regions(regions: ControlFlow, target: Target, tally: Tally) -> primitives.PrimitiveOp:
     """A loop is native if its pass can be. Otherwise Python takes the decisions, between compiled regions."""
     op = ControlFlowOp(regions)
+    if isinstance(regions, GrowingLoop):
+        op.runners = [_compile_growing_pass(regions, tally)]
+        return op
     if not isinstance(regions, Scan | WhileLoop) or not (loop := _as_native_loop(regions, op, target)):
         op.runners = [native_backend(part, None, tally) for part in regions.graphs.values()]
         return op
@@ -172,6 +175,21 @@ def _compile_regions(regions: ControlFlow, target: Target, tally: Tally) -> prim
         run_passes = loop.run
         loop.run = lambda *args: run_passes(*args) if test(*args)[0] else args[: regions.carried]
     return loop
+
+
+def _compile_growing_pass(loop: GrowingLoop, tally: Tally) -> Runner:
+    """Native code rests on what was assumed about the number of the pass, such as that no size is 1 in it. A pass for
+    which that fails is replayed."""
+    body, counter = loop.body, loop.counter
+    with withholding_guards({counter}):
+        native = native_backend(body, None, tally)
+    replay = functools.cache(lambda: replay_subgraph(body, is_rerun=True))
+    symbols = set(body.outer_symbols)
+    facts = [fact.text for fact in counter.scope.facts.values() if counter in fact.symbols and fact.symbols <= symbols]
+    writer = FunctionWriter("holds", FUNCTIONS)
+    writer.lines.append(f"return all({tuple_of(facts)})")
+    holds, count = writer.build(map(repr, body.outer_symbols)), len(body.inputs)
+    return lambda *args: (native if holds(*args[count:]) else replay())(*args)
 
 
 def _as_native_loop(loop: Scan | WhileLoop, op: ControlFlowOp, target: Target) -> primitives.PrimitiveOp | None:

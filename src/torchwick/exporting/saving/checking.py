@@ -14,6 +14,7 @@ from torchwick.dispatch.aliasing import owners
 from torchwick.dispatch.schema import behaviour
 from torchwick.exporting.saving.reading import Malformed, need
 from torchwick.ir.graph import Graph, Regions, Value, leaves, map_leaves
+from torchwick.ir.regions import GrowingLoop
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
@@ -63,6 +64,22 @@ class TypeChecker:
             if outputs is not None:
                 need(all(type(output) is Value for output in graph.outputs), f"a part of `{op}` returns a number")
                 self.check_same(op, [value.type for value in graph.outputs], outputs)
+
+    def check_kinds(self, op: str, outputs: Sequence[Any], results: Sequence[TensorType]) -> None:
+        """For results whose sizes only a run can tell."""
+        kinds = [(output.type.dtype, output.type.ndim) if type(output) is Value else None for output in outputs]
+        need(kinds == [(type.dtype, type.ndim) for type in results], f"a part of `{op}` does not give its results")
+
+    def check_growth(self, loop: GrowingLoop, operands: Sequence[TensorType]) -> list[TensorType]:
+        """Gives the operands as they are in the example's pass."""
+        self.check_kinds(loop.name, loop.body.outputs, loop.results)
+        self.check_kinds(loop.name, loop.body.outputs, operands[: loop.carried])
+        need(all(type(step) is int and step >= 0 for steps in loop.growth for step in steps), "a size grows unevenly")
+        grown = [
+            start._replace(shape=tuple(size + step * loop.counter for size, step in zip(start.shape, steps)))
+            for start, steps in zip(operands, loop.growth)
+        ]
+        return [*grown, *operands[len(grown) :]]
 
     def check_views(self, graph: Graph, is_outermost: bool) -> None:
         """These name their own strides. A subgraph's input, or a composite's result, may be part of more memory."""

@@ -18,7 +18,7 @@ from torchwick.exporting.saving.expressions import NumberReader
 from torchwick.exporting.saving.operators import operator_named, require_arguments, with_preconditions
 from torchwick.exporting.saving.reading import field, need, of_type, pick
 from torchwick.ir.graph import Graph, Node, Value, leaves
-from torchwick.ir.regions import Cond, ControlFlow, CustomBackward, Scan, WhileLoop
+from torchwick.ir.regions import Cond, ControlFlow, CustomBackward, GrowingLoop, Scan, WhileLoop
 from torchwick.ir.symbolic import Symbolic, example_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
@@ -27,7 +27,7 @@ from torchwick.runtime.graph import subgraph_runner
 
 DEEPEST_GRAPH = 24
 
-_ROLES = {kind.name: kind.roles for kind in (Cond, WhileLoop, Scan, CustomBackward)}
+_ROLES = {kind.name: kind.roles for kind in (Cond, WhileLoop, GrowingLoop, Scan, CustomBackward)}
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default, aten.is_same_size.default)
 
 
@@ -165,6 +165,9 @@ class _Reader:
         need(parts.keys() == set(_ROLES[name]), f"`{name}` has the wrong subgraphs")
         graphs = {role: self.graph(parts[role], (), depth + 1) for role in _ROLES[name]}
         symbols = graphs[_ROLES[name][0]].outer_symbols
+        if name == GrowingLoop.name:
+            need(symbols and args and type(args[-1]) is int and args[-1] == 0, f"`{name}` has the wrong form")
+            args = (*args[:-1], symbols[-1])
         count = len(args) - len(symbols)
         for given in (args[count:], *(graph.outer_symbols for graph in graphs.values())):
             need(count > 0 and list(map(id, given)) == list(map(id, symbols)), f"`{name}` is given the wrong symbols")
@@ -182,10 +185,16 @@ class _Reader:
         regions: ControlFlow
         if name == Cond.name:
             _require_predicate(args[0])
-            regions = Cond(graphs)
+            regions = Cond(graphs, results if field(record, "new_sizes", bool, False) else None)
+            for side in graphs.values() if regions.results else ():
+                self._checker.check_kinds(name, side.outputs, results)
         elif name == WhileLoop.name:
             _require_predicate(pick(graphs["while"].outputs, 0))
             regions = WhileLoop(graphs)
+        elif name == GrowingLoop.name:
+            _require_predicate(args[0])
+            regions = GrowingLoop(graphs, results)
+            operands = self._checker.check_growth(regions, operands)
         else:
             regions = _scan(record, graphs, operands, results)
         self._checker.check_regions(name, regions, operands, results)

@@ -14,7 +14,7 @@ from torchwick.exporting.saving.expressions import NumberWriter
 from torchwick.exporting.saving.operators import operator_named
 from torchwick.exporting.saving.reading import Malformed, need
 from torchwick.ir.graph import Graph, Node, Value
-from torchwick.ir.regions import ControlFlow, CustomBackward, Scan
+from torchwick.ir.regions import Cond, ControlFlow, CustomBackward, Scan
 from torchwick.ir.types import CPU, TensorType
 from torchwick.ops import primitives
 
@@ -82,6 +82,8 @@ class _Writer:
             args = args[2:]
         elif isinstance(node.regions, CustomBackward):
             record["has_gradient"] = list(node.regions.has_gradient)
+        elif isinstance(node.regions, Cond) and node.regions.results:
+            record["new_sizes"] = True
         elif isinstance(node.regions, Scan):
             record |= {"carried": node.regions.carried, "parameters": node.regions.parameters}
         elif not isinstance(node.regions, ControlFlow):

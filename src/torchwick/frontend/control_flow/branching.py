@@ -12,6 +12,7 @@ from typing import Any
 from torchwick.control_flow.operators import cond
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import BranchMismatch, NeedsData, Unsupported
+from torchwick.frontend.bytecode.decoder import decode
 from torchwick.frontend.control_flow import purity
 from torchwick.frontend.control_flow.interface import PathRunner
 from torchwick.frontend.control_flow.looping import Exit, as_loop
@@ -22,20 +23,19 @@ from torchwick.frontend.control_flow.paths import (
     as_tensor,
     assign,
     flow_in,
+    is_whole,
     layouts_of,
     live_variables,
     number_kind,
     patched,
     run_path,
 )
+from torchwick.frontend.control_flow.snapshots import held_by_callers, ids_from
 from torchwick.frontend.execution.frames import Frame
-from torchwick.frontend.objects import numbers, protocols, tensors
+from torchwick.frontend.execution.retries import Retry
+from torchwick.frontend.objects import protocols, tensors
 from torchwick.frontend.values import MISSING
 from torchwick.ir.structure import flatten
-
-
-def is_undecided(subject: Any) -> bool:
-    return type(subject) is FakeTensor and subject.numel() == 1 and not subject.memory.is_literal
 
 
 def branch(vm: PathRunner, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool:
@@ -59,22 +59,30 @@ def _merge(vm: PathRunner, frame: Frame, test: FakeTensor, targets: dict[bool, i
     looping = [truth for truth, target in targets.items() if here in flow.reachable([target], [here, join])]
     try:
         if len(looping) != 1:
-            return _as_cond(vm, frame, test, {truth: Exit(end, frame.stack) for truth, end in targets.items()}, join)
+            sides = {truth: Exit(end, frame.stack) for truth, end in targets.items()}
+            return _as_cond_that_may_wait(vm, frame, test, sides, join)
         fork = as_loop(vm, frame, test, looping[0], targets, join)
         return fork is not None and _as_cond(vm, frame, *fork, join)
     except BranchMismatch as mismatch:
         raise NeedsData("a branch whose sides differ in more than tensors and numbers") from mismatch
 
 
-def _taken_apart(vm: PathRunner, state: Any, existing: set[int]) -> tuple[list[Any], Any]:
-    """Whatever could be told from a copy of itself stays whole."""
-
-    def is_leaf(part: Any) -> bool:
-        return not isinstance(part, tuple) and (
-            id(part) in existing or vm.heap.tracked(part) is not None or numbers.is_dynamic(part)
-        )
-
-    return flatten(state, is_leaf)
+def _as_cond_that_may_wait(
+    vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, Exit], join: int | None
+) -> bool:
+    """An exported program has no breaks. So if the paths differ where they meet, each goes on to the function's end."""
+    here, findings = frame.position - 1, vm.plan.findings
+    if (frame.code, here) in findings.joined_at_return:
+        return _as_cond(vm, frame, test, sides, None)
+    try:
+        return _as_cond(vm, frame, test, sides, join)
+    except (Unsupported, BranchMismatch):
+        is_whole_function = frame.program == decode(frame.code) and frame.generator is None
+        comes_once = here not in flow_in(frame).reachable([side.position for side in sides.values()], [])
+        if not (vm.plan.is_exported and join is not None and is_whole_function and comes_once):
+            raise
+        findings.joined_at_return.add((frame.code, here))
+        raise Retry from None
 
 
 def _as_cond(vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, Exit], join: int | None) -> bool:
@@ -89,7 +97,7 @@ def _as_cond(vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, E
     merged: dict[int, type] = {}  # the leaves that are numbers, and differ
 
     def run_side(truth: bool) -> Any:
-        with purity.in_subgraph(vm, [*variables.values(), *frame.stack]) as existing:
+        with purity.in_subgraph(vm, [*variables.values(), *frame.stack]) as before:
             path = run_path(vm, branching, variables, *sides[truth])
             if path.finished != (join is None):
                 raise Unsupported("an exception changes the course of a branch on a tensor")
@@ -97,10 +105,12 @@ def _as_cond(vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, E
             stacks[truth] = [old is new for old, new in zip([*frame.stack, *[MISSING] * len(stack)], stack)]
             kept = list(map(all, zip(*stacks.values())))
             state = [path.locals.get(name, MISSING) for name in names], [v for v, k in zip(stack, kept) if not k]
-            leaves, structure = endings[truth] = _taken_apart(vm, state, existing)
+            leaves, structure = endings[truth] = flatten(state, lambda part: is_whole(vm, part, before.ids))
+            if join is None:  # what only this frame could reach ends with it
+                before.restore_but(ids_from(vm, purity.with_effects(vm, [state, *held_by_callers(vm)])))
         parts = [as_tensor(leaf) if place in merged else leaf for place, leaf in enumerate(leaves)]
         return (
-            (repr(structure), layouts_of(parts)),
+            (repr(structure), layouts_of(vm, parts)),
             kept,
             [part if isinstance(part, FakeTensor) else NonTensor(part) for part in parts],
         )

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import torch
 
-from torchwick.control_flow.operators import while_loop
+from torchwick.control_flow.growing import passes_made
+from torchwick.control_flow.operators import growing_loop, while_loop
 from torchwick.dispatch.aliasing import owners, written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.bytecode.decoder import NULL, Bytecode, Instruction
 from torchwick.frontend.bytecode.flow import Flow
 from torchwick.frontend.control_flow import purity
+from torchwick.frontend.control_flow.carrying import Carried, Revised
 from torchwick.frontend.control_flow.interface import PathRunner
 from torchwick.frontend.control_flow.paths import (
     TANGLED,
-    NonTensor,
-    as_number,
-    as_tensor,
     assign,
     flow_in,
-    layouts_of,
     live_variables,
-    number_kind,
     patched,
     run_path,
 )
+from torchwick.frontend.control_flow.snapshots import held_by_callers, ids_from
 from torchwick.frontend.execution.frames import Frame
-from torchwick.frontend.objects import tensors
+from torchwick.frontend.objects import tensors, truths
 from torchwick.frontend.values import MISSING
-from torchwick.ir.structure import flatten
+from torchwick.ir.graph import leaves
 
 _RANGE_ITERATOR = type(iter(range(0)))
 _LEFT_OTHERWISE, _COUNTER = "<left otherwise>", "<counter>"  # variables that the program cannot name
@@ -116,6 +116,7 @@ class _Pass:
         test = path.stack.pop()
         if any(a is not b for a, b in itertools.zip_longest(path.stack, self._frame.stack, fillvalue=self)):
             raise Unsupported(TANGLED[1])
+        test = test.test if truths.is_truth(test) else test
         if type(test) not in (FakeTensor, bool):
             raise Unsupported("a loop on a tensor changes the kind of what it tests")
         path.stack.append(tensors.recorded(self._vm, _goes_on, test, self._stays))
@@ -139,10 +140,8 @@ def _counted_by(vm: PathRunner, frame: Frame, cycle: set[int]) -> tuple[int, ran
     heads = [place for place in cycle if steps[place][0].startswith("next_or") and place < here < steps[place][1]]
     if len(heads) != 1 or not frame.stack or type(iterator := frame.stack[-1]) is not _RANGE_ITERATOR:
         return None
-    held = [part for each in vm.chain() for part in (*dict.values(each.locals), *each.stack) if each is not frame]
-    if vm.heap.tracked(iterator) or purity.reaches(
-        vm, [*held, *dict.values(frame.locals), *frame.stack[:-1]], iterator
-    ):
+    held = [*held_by_callers(vm), *dict.values(frame.locals), *frame.stack[:-1]]
+    if vm.heap.tracked(iterator) or purity.reaches(vm, held, iterator):
         return None
     reduced: Any = iterator.__reduce__()
     _, (whole,), taken = reduced
@@ -171,44 +170,37 @@ def as_loop(
     names = [*one.names, *one.hidden]
     looping = dataclasses.replace(frame, program=one.program, flow=Flow(frame.code, one.program))
 
-    def carried(values: list[Any]) -> tuple[list[Any], Any]:
-        return flatten(tuple(values), lambda part: not isinstance(part, tuple))
+    roots = [*variables.values(), *frame.stack]
+    existing = ids_from(vm, purity.with_effects(vm, roots))
+    carried = Carried(vm, [variables.get(name, MISSING) for name in names], existing)
+    others = [value for name, value in variables.items() if name not in names] + frame.stack + held_by_callers(vm)
 
-    start, structure = carried([variables.get(name, MISSING) for name in names])
-    kinds = list(map(number_kind, start))
-
-    def packed(goes_on: torch.Tensor, leaves: list[Any]) -> tuple[Any, ...]:
-        if list(map(number_kind, leaves)) != kinds:
-            raise Unsupported("a loop on a tensor changes the kind of what it carries")
-        parts = [as_tensor(leaf) if kind else leaf for leaf, kind in zip(leaves, kinds)]
-        if not all(part.tensor_type.is_dense for part in parts if isinstance(part, FakeTensor)):
-            raise Unsupported("a loop on a tensor carries a view with gaps")
-        wrapped = [part if isinstance(part, FakeTensor) else NonTensor(part) for part in parts]
-        return goes_on, layouts_of(parts), *wrapped
-
-    def unpacked(parts: Any, unread: int = 0) -> list[Any]:
-        leaves = [
-            as_number(vm, part, kind) if kind else part for part, kind in zip(parts, kinds[: len(kinds) - unread])
-        ]
-        leaves += [None] * unread
-        values: list[Any] = structure.rebuilt(leaf.value if type(leaf) is NonTensor else leaf for leaf in leaves)
-        return values
-
-    def body(goes_on: Any, layouts: str, *parts: Any) -> tuple[Any, ...]:
-        with purity.in_subgraph(vm, [*variables.values(), *frame.stack]):
-            given = variables | {name: value for name, value in zip(names, unpacked(parts)) if value is not MISSING}
+    def body(number: Any, goes_on: Any, layouts: str, *parts: Any) -> tuple[Any, ...]:
+        with purity.in_subgraph(vm, roots) as before:
+            first = carried.enter(parts, number)
+            given = variables | {name: value for name, value in zip(names, first) if value is not MISSING}
             goes_on, *values = run_path(vm, looping, given, targets[stays], frame.stack).stack[-1]
-            leaves, ending = carried([MISSING if value is NULL else value for value in values])
-            if ending != structure:
-                raise Unsupported("a loop on a tensor changes the kind of what it carries")
-        _require_no_shared_writes(vm, parts, leaves)
-        return packed(goes_on, leaves)
+            values = [MISSING if value is NULL else value for value in values]
+            following = carried.leave(before, first, values, purity.with_effects(vm, others))
+        if following is None:
+            raise carried.revised()
+        _require_no_shared_writes(vm, parts, following)
+        return carried.packed(goes_on, following)
 
-    _, _, *parts = tensors.recorded(
-        vm, lambda: while_loop(lambda goes_on, *_: goes_on, body, packed(_goes_on(test, stays), start))
-    )
-    assign(frame, one.names, unpacked(parts, unread=len(one.hidden)))
+    def run() -> tuple[Any, ...]:
+        start = carried.packed(_goes_on(test, stays))
+        if (growth := carried.growth) is None:
+            return None, *while_loop(lambda goes_on, *_: goes_on, functools.partial(body, None), start)
+        end = growing_loop(body, start, growth)
+        return passes_made(leaves(FakeTensor, start), leaves(FakeTensor, end), growth), *end
+
+    parts = None
+    while parts is None:
+        with contextlib.suppress(Revised):
+            passes, _, _, *parts = tensors.recorded(vm, run)
+    values = carried.enter(parts, passes, unread=range(len(one.names), len(names)))
+    assign(frame, one.names, values)
     if one.other and one.reached_other:
-        return Fork(parts[-1], {True: one.other, False: one.own})
+        return Fork(parts[carried.leaves_before(len(names)) - 1], {True: one.other, False: one.own})
     frame.position = one.own.position
     return None

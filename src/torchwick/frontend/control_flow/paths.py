@@ -12,16 +12,16 @@ from torchwick.frontend.bytecode.decoder import Bytecode
 from torchwick.frontend.bytecode.flow import Flow, flow_of
 from torchwick.frontend.control_flow.interface import PathRunner
 from torchwick.frontend.execution.frames import Frame
-from torchwick.frontend.objects import numbers, tensors
+from torchwick.frontend.objects import numbers, tensors, truths
 from torchwick.frontend.values import MISSING, is_atom
 from torchwick.ir.structure import is_same_constant
 from torchwick.ir.symbolic import example_of
 from torchwick.ir.symint import for_torch, from_torch
+from torchwick.ir.types import TensorType
 from torchwick.ops.table import aten
 
 TANGLED = ("forbidden", "a loop on a tensor has more than one way out")
 _YIELDS = ("forbidden", "a generator yields inside a branch on a tensor")
-_DTYPES = {bool: torch.int64, int: torch.int64, float: torch.float64}
 
 
 def flow_in(frame: Frame) -> Flow:
@@ -61,17 +61,31 @@ class NonTensor:
         return mine is theirs or (is_atom(mine) and is_same_constant(mine, theirs))
 
 
-def layouts_of(parts: list[Any]) -> str:
+def layouts_of(vm: PathRunner, parts: list[Any]) -> str:
     """These must agree too. `cond` would copy where they do not, and a copy is not what eager has."""
-    types = [part.tensor_type.map_sizes(example_of) for part in parts if isinstance(part, FakeTensor)]
-    return repr([[step for size, step in zip(type.shape, type.strides) if size > 1] for type in types])
+    return repr([_layout(vm, part.tensor_type) for part in parts if isinstance(part, FakeTensor)])
+
+
+def _layout(vm: PathRunner, type: TensorType) -> Any:
+    if vm.tracing.has_grown(type):  # its example means nothing
+        return type.is_contiguous or type.order
+    example = type.map_sizes(example_of)
+    return [step for size, step in zip(example.shape, example.strides) if size > 1]
+
+
+def is_whole(vm: PathRunner, part: Any, existing: set[int]) -> bool:
+    """Whatever could be told from a copy of itself is not taken apart."""
+    is_known = id(part) in existing or vm.heap.tracked(part) is not None
+    return not isinstance(part, tuple) and (is_known or numbers.is_dynamic(part) or truths.is_truth(part))
 
 
 def as_tensor(number: Any) -> torch.Tensor:
-    return torch.full((), number, dtype=_DTYPES[numbers.kind_of(number)])
+    return number.test.long() if truths.is_truth(number) else numbers.as_tensor(number)
 
 
 def as_number(vm: PathRunner, tensor: FakeTensor, kind: type) -> Any:
+    if kind is bool and truths.can_wait(vm):
+        return truths.truth_of(vm, tensor)
     tracing = vm.dispatcher.route.tracing
     assert tracing is not None
     if tracing is vm.tracing:
@@ -85,7 +99,9 @@ def as_number(vm: PathRunner, tensor: FakeTensor, kind: type) -> Any:
 
 
 def number_kind(leaf: Any) -> type | None:
-    return numbers.kind_of(leaf) if numbers.is_number(leaf) or type(leaf) is bool else None
+    if type(leaf) is bool or truths.is_truth(leaf):
+        return bool
+    return numbers.kind_of(leaf) if numbers.is_number(leaf) else None
 
 
 def assign(frame: Frame, names: list[str], values: list[Any]) -> None:
@@ -93,16 +109,3 @@ def assign(frame: Frame, names: list[str], values: list[Any]) -> None:
         frame.locals[name] = value
         if value is MISSING:
             del frame.locals[name]
-
-
-def needs_a_branch(vm: PathRunner, frame: Frame, compared: list[Any]) -> bool:
-    """Whether a jump is about to depend on a number that a subgraph computes, of which nothing can be assumed."""
-    dynamic = [from_torch(number) for number in compared if numbers.is_dynamic(number)]
-    if all(vm.tracing.inner_symbols.isdisjoint(number.symbols) for number in dynamic):
-        return False
-    following = next(op for op, _ in frame.program.instructions[frame.position :] if op != "to_bool")
-    return following in ("jump_if_true", "jump_if_false") and all(map(numbers.is_number, compared))
-
-
-def compared_as_tensors(vm: PathRunner, name: str, left: Any, right: Any) -> Any:
-    return tensors.recorded(vm, lambda: getattr(torch, name)(as_tensor(left), as_tensor(right)))

@@ -169,7 +169,7 @@ class _Rolling:
         finally:
             vm.selectors.pop()
         ending, structure = self._carried_in(variables)
-        _require(structure == self._structure and layouts_of(ending) == layouts_of(self._start))
+        _require(structure == self._structure and layouts_of(vm, ending) == layouts_of(vm, self._start))
         new = {id(old): leaf for old, leaf in zip(self._start, ending) if isinstance(old, FakeTensor)}
         for old, leaf in zip(self._start, ending):
             _require(leaf is new[id(old)] if id(old) in new else NonTensor(old) == NonTensor(leaf))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchwick.errors import Unsupported
+
 
 class Retry(BaseException):
     """The attempt has added to its `Findings`, and the next will get further."""
@@ -16,6 +18,9 @@ class Findings:
 
     breaks_in_scope: bool = False  # a break lies inside a mode's `with`, so CPython must enter the mode
     needs_winners: bool = False  # the result of a `min` or `max` is used for more than arithmetic
+    decided_truths: set[Any] = field(default_factory=set)  # the lines whose `bool` of a tensor is needed in Python
+    refused_branch: Unsupported | None = None  # why the first of those was, if it was for a branch
+    joined_at_return: set[Any] = field(default_factory=set)  # the branches whose paths differ where they first meet
     repeats_calls: bool = True  # until the ops of one have gone otherwise than before
     runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`
     constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`

@@ -17,7 +17,7 @@ from torchwick.frontend.objects import attributes, lazy_imports, protocols, text
 from torchwick.frontend.objects.generators import as_runtime_error
 from torchwick.frontend.objects.heap import CELL_CONTENTS
 from torchwick.frontend.objects.plain import as_key
-from torchwick.frontend.values import MISSING, NextItem, Raised, is_frozen_class
+from torchwick.frontend.values import MISSING, Choice, NextItem, Raised, is_frozen_class
 
 Action = Callable[[Executor, Frame, Any], bool | None]
 
@@ -253,7 +253,7 @@ def unary(vm: Executor, frame: Frame, name: str) -> None:
 @instruction
 def to_bool(vm: Executor, frame: Frame, _: None) -> None:
     if not decode(frame.code).instructions[frame.position][0].startswith("jump_if"):  # which asks by itself
-        frame.stack.append(vm.perform(operations.TRUTH, frame.stack.pop()))
+        frame.stack.append(vm.perform(operations.TO_BOOL, frame.stack.pop()))
 
 
 @instruction
@@ -375,7 +375,7 @@ def jump(vm: Executor, frame: Frame, target: int) -> None:
 
 def _jump_if(wanted: bool, vm: Executor, frame: Frame, target: int) -> bool | None:
     test = frame.stack.pop()
-    if type(test) is FakeTensor:
+    if type(test) is FakeTensor or type(test) is Choice:
         has_returned = vm.branch(frame, test, {wanted: target, not wanted: frame.position})
         if has_returned is not None:
             return has_returned

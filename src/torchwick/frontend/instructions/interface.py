@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.frontend.execution.frames import Frame
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.interface import ObjectSpace
@@ -29,7 +28,7 @@ class Executor(ObjectSpace, Protocol):
     def tail_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call whose result goes straight onto the present frame's stack."""
 
-    def branch(self, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool | None:
+    def branch(self, frame: Frame, test: Any, targets: dict[bool, int]) -> bool | None:
         """Takes both ways at once, and says whether the frame has returned. None if the tensor's truth is known."""
 
     def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:

@@ -9,13 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchwick.frontend.control_flow import paths
 from torchwick.frontend.execution.machine import Machine
 from torchwick.frontend.instructions import desugaring
 from torchwick.frontend.instructions.interface import Executor, Operation
 from torchwick.frontend.library import imports
 from torchwick.frontend.library.interface import CallContext
-from torchwick.frontend.objects import attributes, containers, desugared, numbers, protocols, text
+from torchwick.frontend.objects import attributes, containers, desugared, numbers, protocols, text, truths
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.plain import as_key
 from torchwick.frontend.values import MISSING, Raised, natively
@@ -74,15 +73,9 @@ def _unary(vm: ObjectSpace, name: str, operand: Any) -> Any:
     return protocols.invoke(vm, operand, f"__{name}__")
 
 
-def _compare(vm: CallContext, name: str, left: Any, right: Any) -> Any:
-    if vm.frame and paths.needs_a_branch(vm, vm.frame, [left, right]):
-        return paths.compared_as_tensors(vm, name, left, right)
-    return protocols.compare(vm, name, left, right)
-
-
 UNARY = Operation(_operator_plainly, _unary, desugaring.unary)
 BINARY = Operation(_operator_plainly, protocols.binary, desugaring.binary)
-COMPARE = Operation(_operator_plainly, _compare, desugaring.binary)
+COMPARE = Operation(_operator_plainly, truths.compared, desugaring.binary)
 IN_PLACE = Operation(
     lambda vm, name, *operands: _operator_plainly(vm, f"i{name}", *operands),
     functools.partial(protocols.binary, in_place=True),
@@ -93,9 +86,10 @@ IN_PLACE = Operation(
 # Truth, text and calls
 
 TRUTH = Operation(_calling(bool), protocols.truth, desugaring.truth)
+TO_BOOL = TRUTH._replace(model=truths.truth_of)  # for a result that is not needed at once
 NOT = Operation(
     _calling(operator.not_),
-    lambda vm, value: not protocols.truth(vm, value),
+    truths.negation_of,
     functools.partial(desugaring.truth, negated=True),
 )
 CONTAINS = Operation(

@@ -130,10 +130,10 @@ def checkpoint(
         raise Unsupported("`checkpoint` is used under `torch.func`")
     tracing = vm.dispatcher.route.tracing
     assert tracing is not None
-    effects, start = len(vm.heap.effects), len(tracing.graph.nodes)
-    with tracing.in_section(tracing.section or next(_checkpoints)):
+    start = len(tracing.graph.nodes)
+    with tracing.in_section(tracing.section or next(_checkpoints)), vm.heap.watching() as changes:
         result = vm.call(function, *args, **kwargs)
-    if torch.is_grad_enabled() and (not vm.heap.is_as_it_was(effects) or _writes_to_inputs(tracing.graph, start)):
+    if torch.is_grad_enabled() and (any(vm.heap.not_undone(changes)) or _writes_to_inputs(tracing.graph, start)):
         raise Unsupported("a checkpointed function has side effects, which eager repeats in the backward pass")
     return result
 

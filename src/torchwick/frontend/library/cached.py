@@ -45,6 +45,8 @@ def call_cached(vm: CallContext, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
     entries = guards.constant(cache.entries, f"{name_of(wrapper)}()")
     source = guards.applied(cache.lookup, entries, key, MISSING)
     if (result := _looked_up(cache, key)) is MISSING:
+        if vm.is_in_subgraph and vm.plan.is_exported and not is_routine:  # the branch may never be taken
+            return TailCall(vm.heap.adopt_constant(cache.body), tuple(map(vm.heap.constant, args)), kwargs)
         if not (
             _has_room(vm, cache, call, key) and (is_routine or ordering.may_run_early(vm, cache.body, args, kwargs))
         ):

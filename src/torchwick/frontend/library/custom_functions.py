@@ -11,6 +11,7 @@ from torchwick.autograd.custom_gradient import staged_gradient
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.control_flow import purity
+from torchwick.frontend.control_flow.snapshots import Snapshot
 from torchwick.frontend.library import contexts, subclasses
 from torchwick.frontend.library.autograd import is_transformed
 from torchwick.frontend.library.interface import CallContext
@@ -59,7 +60,7 @@ def _with_grad_fn(vm: CallContext, cls: Any, context: Any, args: tuple[Any, ...]
         return parts
     if purity.reaches(vm, [args, parts], context):
         raise Unsupported(f"the context of `{name_of(cls)}` is kept elsewhere too, where it may be changed")
-    vm.gradients.contexts.append(purity.Watch(vm, list(state.values())))
+    vm.gradients.contexts.append(Snapshot(vm, list(state.values())))
     positions = [position for position, arg in enumerate(args) if type(arg) is FakeTensor and arg.requires_grad]
     wiring = _Wiring(cls, len(args), positions, places)
     kinds = tuple((numbers.for_program(x.shape), x.dtype, x.device) if torch.is_tensor(x) else None for x in parts)

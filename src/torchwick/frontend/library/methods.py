@@ -13,7 +13,7 @@ import torch
 from torchwick.errors import Unsupported
 from torchwick.frontend.library import objects, subclasses
 from torchwick.frontend.library.interface import CallContext
-from torchwick.frontend.objects import attributes, containers, extremes, numbers, polyfills, protocols, tensors
+from torchwick.frontend.objects import attributes, containers, extremes, numbers, polyfills, protocols, tensors, truths
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.iterators import Imitation
 from torchwick.frontend.objects.plain import DICT_VIEWS, as_key, by_value
@@ -29,6 +29,8 @@ _PURE_MODULES = ("math", "math.integer", "cmath", "unicodedata")
 
 def call_native(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool) -> Any:
     if tensors.is_operator(function):
+        if truths.fills_with_one(function.__name__, args):
+            return truths.filled(vm, function, args, kwargs)
         args = extremes.as_operands(vm, function.__name__, args)
         return subclasses.call_operator(vm, function, args, kwargs)
     result = MISSING

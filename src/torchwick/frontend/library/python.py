@@ -31,6 +31,7 @@ from torchwick.frontend.objects import (
     polyfills,
     protocols,
     tensors,
+    truths,
 )
 from torchwick.frontend.objects.plain import as_key, by_value, is_plain
 from torchwick.frontend.values import ATOM_TYPES, MISSING, Raised, TailCall, Token, is_atom, natively
@@ -114,8 +115,8 @@ def make_lock(vm: CallContext) -> Any:
 
 
 @handles(bool, operator.truth)
-def to_bool(vm: CallContext, value: Any = False) -> bool:
-    return protocols.truth(vm, value)
+def to_bool(vm: CallContext, value: Any = False) -> Any:
+    return truths.truth_of(vm, value)
 
 
 @handles(format)
@@ -280,7 +281,7 @@ def _has_value(variable: Any, counting_default: bool) -> bool:
 @handles(contextvars.ContextVar.set)
 def set_variable(vm: CallContext, variable: Any, value: Any) -> Any:
     vm.heap.journal.cancel()
-    token = vm.context[variable] = Token(variable, value, vm.context.get(as_key(vm, variable)))
+    token = vm.context[variable] = Token(variable, value, vm.context.get(as_key(vm, variable)), vm.user_location())
     return token
 
 

@@ -78,6 +78,7 @@ def _choose(vm: ObjectSpace, smallest: bool, best: Any, item: Any) -> Any:
 
 def operate(vm: ObjectSpace, name: str, left: Any, right: Any, in_place: bool) -> Any:
     """For an operator with a choice among its operands."""
+    _require_no_bools(left, right)
     function = getattr(operator, f"__{'i' * in_place}{name}__")
     if name not in _ARITHMETIC or (in_place and type(left) is Choice):  # which may write to a side
         _demand_winner(vm)
@@ -97,7 +98,15 @@ def as_operands(vm: ObjectSpace, name: str, args: tuple[Any, ...]) -> tuple[Any,
     return _merged_pair(vm, *args) if is_mixed and name.removesuffix("_") in _OPERATORS else args
 
 
+def _require_no_bools(*operands: Any) -> None:
+    """Those are choices too. See `truths`."""
+    for operand in operands:
+        if type(operand) is Choice and operand.if_true is True:
+            operand.demand()
+
+
 def _merged_pair(vm: ObjectSpace, left: Any, right: Any) -> tuple[Any, Any]:
+    _require_no_bools(left, right)
     return (_merged(vm, left, right), right) if type(left) is Choice else (left, _merged(vm, right, left))
 
 

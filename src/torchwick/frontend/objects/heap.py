@@ -7,11 +7,12 @@ adopted is new, and belongs to the capture alone.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,12 +20,13 @@ import torch
 
 from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass, is_wrapper_subclass, require_strided
 from torchwick.dispatch.tracing import Tracing
-from torchwick.errors import NeedsData, Unsupported
+from torchwick.errors import Location, NeedsData, Unsupported
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.guards import predicates
 from torchwick.frontend.guards.building import Guards
 from torchwick.frontend.guards.sources import Attribute, Dimension, Field, Result, Source
 from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.changes import Changes, Reader
 from torchwick.frontend.objects.journal import Journal, noted_read
 from torchwick.frontend.values import (
     MISSING,
@@ -89,7 +91,8 @@ class Heap:
         self._tracked: dict[int, TrackedObject] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}
         self._last_writes: dict[tuple[int, Any], Effect] = {}
-        self._overwrites: dict[int, tuple[Any, Any, Any]] = {}  # by the id of the effect: where, from what, to what
+        self._locations: dict[int, Location | None] = {}  # by the id of the effect
+        self.watches: list[Changes] = []
         self._replaced: set[int] = set()
         self._unaliased_types: set[type] = set()
         self._outputs: set[int] = set()  # the ids of the effects that print, log or warn
@@ -258,7 +261,7 @@ class Heap:
 
     def identical(self, first: object, second: object) -> bool:
         for choice, rival in ((first, second), (second, first)):
-            if type(choice) is Choice and (type(rival) in (Choice, FakeTensor) or numbers.is_number(rival)):
+            if type(choice) is Choice and (type(rival) in (Choice, FakeTensor, bool) or numbers.is_number(rival)):
                 choice.demand()
         if (
             type(first) is type(second) is FakeTensor
@@ -331,10 +334,12 @@ class Heap:
         method, args = (field.__delete__, (owner,)) if value is MISSING else (field.__set__, (owner, value))
         tracked = self.tracked(owner)
         if tracked is None:
+            self.note_write(owner)
             natively(method, *args)
             return
         if field is not CELL_CONTENTS and "__slots__" not in vars(field.__objclass__):
             raise Unsupported(f"the program assigns to `{field.__name__}` of an object from outside the call")
+        self.note_before(owner, field, lambda: [self.read_field(owner, field)])
         self._fields[id(tracked), id(field)] = value
         self.log(tracked, method, *args)
 
@@ -345,9 +350,8 @@ class Heap:
         self.log(tracked, field.__set__, owner, value)
         self._supersede((id(owner), field))
 
-    def note_overwrite(self, mapping: Any, key: Any, old: Any, new: Any) -> None:
+    def note_overwrite(self, mapping: Any, key: Any) -> None:
         """The latest effect only changes the value of an entry. What is swapped in for a while so need not escape."""
-        self._overwrites[id(self.effects[-1])] = (id(mapping), key), old, new
         self._supersede((id(mapping), key))
 
     def _supersede(self, slot: tuple[int, Any]) -> None:
@@ -355,15 +359,38 @@ class Heap:
             self._replaced.add(id(earlier))
         self._last_writes[slot] = self.effects[-1]
 
-    def is_as_it_was(self, start: int) -> bool:
-        """Whether the effects from this one on come to nothing, since they only set entries and then set them back."""
-        first, last = dict[Any, Any](), dict[Any, Any]()
-        for effect in self.effects[start:]:
-            if id(effect) not in self._overwrites:
-                return False
-            slot, old, last[slot] = self._overwrites[id(effect)]
-            first.setdefault(slot, old)
-        return all(first[slot] is last[slot] for slot in first)
+    @contextlib.contextmanager
+    def watching(self, takes_back: bool = False) -> Iterator[Changes]:
+        """If it `takes_back` the block's effects, the block must see to it that none counts."""
+        self.watches.append(changes := Changes(len(self.effects)))
+        earlier = dict(self._last_writes), set(self._replaced), set(self._outputs)
+        try:
+            yield changes
+        finally:
+            self.watches.pop()
+        if takes_back:
+            del self.effects[changes.first_effect :]
+            self._last_writes, self._replaced, self._outputs = earlier
+
+    def note_before(self, owner: Any, part: Any, read: Reader) -> None:
+        for changes in self.watches:
+            changes.note_before(owner, part, read)
+
+    def note_write(self, owner: Any) -> None:
+        for changes in self.watches:
+            changes.locations[id(owner)] = self._tracing.locate()
+
+    def not_undone(self, changes: Changes) -> Iterator[Effect]:
+        for effect in self.effects[changes.first_effect :]:
+            if id(effect) in self._outputs or not (effect.args and changes.is_restored(effect.args[0])):
+                yield effect
+
+    def add_effect(self, effect: Effect) -> None:
+        self.effects.append(effect)
+        self._locations[id(effect)] = self._tracing.locate()
+
+    def location_of(self, effect: Effect) -> Location | None:
+        return self._locations.get(id(effect))
 
     def lasting_effects(self) -> list[Effect]:
         return [effect for effect in self.effects if id(effect) not in self._replaced]
@@ -374,7 +401,7 @@ class Heap:
 
     def log(self, written: TrackedObject, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.rely_on_identity(written)
-        self.effects.append(Effect(function, args, kwargs))
+        self.add_effect(Effect(function, args, kwargs))
 
     def has_written(self, value: Any) -> bool:
         return any(target is value for target in self.written())
@@ -388,9 +415,13 @@ class Heap:
 
     def log_output(self, effect: Effect) -> None:
         """It may depend on any write before it, as `print` does on `sys.stdout`. So none of those is superseded."""
-        self.effects.append(effect)
+        self.add_effect(effect)
         self._outputs.add(id(effect))
         self._last_writes.clear()
+
+    def is_message(self, effect: Effect) -> bool:
+        """Whether it logs or warns."""
+        return id(effect) in self._outputs and effect.function is not print
 
     @property
     def has_output(self) -> bool:

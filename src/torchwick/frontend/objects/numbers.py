@@ -49,11 +49,20 @@ def for_program(result: Any) -> Any:
     return bool(number) if type(number.example) is bool else for_torch(number)
 
 
+def applied(op: str, *operands: Any) -> Any:
+    """A comparison that is not settled stays symbolic."""
+    return natively(symbolic.apply, op, *map(from_torch, operands))
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    return torch.full((), number, dtype=torch.float64 if kind_of(number) is float else torch.int64)
+
+
 def operate(op: str, *operands: Any) -> Any:
     values = list(map(from_torch, operands))
     if op in _TO_INT and _may_be_huge(values[0]):
         bool(abs(values[0]) < math.inf)  # the guard leaves infinity and NaN to raise where the program expects it
-    return for_program(natively(symbolic.apply, op, *values))
+    return for_program(applied(op, *values))
 
 
 def _may_be_huge(number: Any) -> bool:

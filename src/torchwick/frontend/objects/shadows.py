@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import collections
 import enum
+import functools
 import gc
 import types
 from dataclasses import dataclass, field
@@ -51,6 +52,10 @@ def _has_plain_lookup(proxy: Any) -> bool:
     return type(gc.get_referents(proxy)[0]) in (dict, collections.OrderedDict)
 
 
+def _flat(copy: Any) -> list[Any]:
+    return [*copy, *copy.values()] if type(copy) in MAPPINGS else list(copy)
+
+
 class Shadows:
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
@@ -77,7 +82,11 @@ class Shadows:
             for method, args in shadow.pending:
                 getattr(shadow.copy, method)(*args)
         tracked_or_new = self._heap.tracked(container)
-        return container if tracked_or_new is None else tracked_or_new.shadow.copy
+        if tracked_or_new is None:
+            return container
+        if self._heap.watches:
+            self._heap.note_before(container, MISSING, functools.partial(_flat, tracked_or_new.shadow.copy))
+        return tracked_or_new.shadow.copy
 
     def _copy(self, tracked: TrackedObject) -> Any:
         kind = container_kind(tracked.value)
@@ -113,6 +122,8 @@ class Shadows:
     def log_write(self, container: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         if tracked := self._heap.tracked(container):
             self._heap.log(tracked, method, container, *args, **kwargs)
+        else:
+            self._heap.note_write(container)
 
     @noted_read()
     def get(self, mapping: Any, key: Any) -> Any:
@@ -152,6 +163,8 @@ class Shadows:
     def put(self, mapping: Any, key: Any, value: Any, effect: Effect | None = None) -> None:
         """MISSING deletes an entry, which must exist. `effect` replays the write, where the mapping's method cannot."""
         method, args = ("__delitem__", (key,)) if value is MISSING else ("__setitem__", (key, value))
+        if self._heap.watches and self._heap.tracked(mapping):
+            self._note_before(mapping, key, value is MISSING)
         if is_constant_key(key) and (found := self._uncopied(mapping)):
             old = found[1].entries.get(key, MISSING)
             found[1].entries[key] = value
@@ -163,9 +176,17 @@ class Shadows:
         if effect is None:
             self.log_write(mapping, getattr(container_kind(mapping), method), *args)
             if old is not MISSING and value is not MISSING and self._heap.tracked(mapping):
-                self._heap.note_overwrite(mapping, key, old, value)
+                self._heap.note_overwrite(mapping, key)
         else:
-            self._heap.effects.append(effect)
+            self._heap.add_effect(effect)
+
+    def _note_before(self, mapping: Any, key: Any, is_deleted: bool) -> None:
+        """An entry that is deleted and put back has moved to the end, which only the whole mapping shows."""
+        is_temporary = all(changes.has_noted(mapping, key, [MISSING]) for changes in self._heap.watches)
+        if is_constant_key(key) and (is_temporary or not is_deleted):
+            self._heap.note_before(mapping, key, lambda: [self.get(mapping, key)])
+        else:
+            self.contents(mapping)
 
     @noted_read()
     def has_member(self, members: Any, key: Any) -> bool:
@@ -208,7 +229,7 @@ class Shadows:
         return self.all_empty(namespace, tables)
 
     def append(self, items: Any, value: Any) -> None:
-        if found := self._uncopied(items):
+        if not self._heap.watches and (found := self._uncopied(items)):
             found[1].pending.append(("append", (value,)))
         else:
             list.append(self.contents(items), value)

@@ -175,6 +175,7 @@ def recorded(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> An
     for kind in filter(is_tensor_subclass, map(type, leaves(torch.Tensor, (args, kwargs)))):
         raise UsesSubclass(kind)
     whole = function in PRIVATE_READERS and not primitives.needs_autograd((args, kwargs))
+    was_interpreting, vm.tracing.is_interpreting = vm.tracing.is_interpreting, False
     try:
         with vm.dispatcher, torch_private.below_autograd() if whole else contextlib.nullcontext():
             result = static_if_need_be(function, args, kwargs)
@@ -188,6 +189,8 @@ def recorded(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> An
             # The number is guarded, so later calls can reuse the piece before the op, which then raises for real.
             raise Unsupported(f"`{name_of(function)}` refuses a number that it is given") from None
         raise Raised(error.with_traceback(None)) from None
+    finally:
+        vm.tracing.is_interpreting = was_interpreting
     if args and type(args[0]) is FakeTensor and args[0].memory.belongs_to_caller and _gained_grad_fn(vm, args[0]):
         raise Unsupported(*_DIFFERENTIABLE_WRITE)
     vm.heap.journal.cancel()

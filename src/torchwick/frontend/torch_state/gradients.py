@@ -26,7 +26,7 @@ from torchwick.autograd.regions import autograd_graphs_kept
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.control_flow.interface import PathRunner
-from torchwick.frontend.control_flow.purity import Watch
+from torchwick.frontend.control_flow.snapshots import Snapshot
 from torchwick.frontend.objects import tensors
 from torchwick.frontend.objects.heap import Effect
 from torchwick.frontend.torch_state.modes import Modes
@@ -53,7 +53,7 @@ class Gradients:
         self._hooks: list[tuple[FakeTensor, Edge, Any]] = []
         self._spent: set[Any] = set()  # nodes that have freed what they saved
         self.custom_backwards: dict[Any, Backward] = {}  # by op; each interprets the Python of one
-        self.contexts: list[Watch] = []  # what each custom function has kept for its backward
+        self.contexts: list[Snapshot] = []  # what each custom function has kept for its backward
 
     # Attributes
 
@@ -111,7 +111,7 @@ class Gradients:
         """It serves a backward pass inside the capture, and is registered afterwards for one outside."""
         self._hooks.append((tensor, self._own_edge(tensor), hook))
         handle = DeferredCall(torch.Tensor.register_hook, tensor, hook)
-        self._heap.effects.append(Effect(id, (handle,), {}))
+        self._heap.add_effect(Effect(id, (handle,), {}))
         return handle
 
     def retain(self, tensor: FakeTensor) -> None:
@@ -119,7 +119,7 @@ class Gradients:
             return
         self._hooks.append((tensor, self._own_edge(tensor), None))
         self._retaining.append(tensor)
-        self._heap.effects.append(Effect(torch.Tensor.retain_grad, (tensor,), {}))
+        self._heap.add_effect(Effect(torch.Tensor.retain_grad, (tensor,), {}))
 
     def _own_edge(self, tensor: FakeTensor) -> Edge:
         self._merges.require_known_tracking([tensor])

@@ -27,7 +27,7 @@ from torchwick.frontend.execution.machine import Machine
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.instructions.core import INSTRUCTIONS
 from torchwick.frontend.instructions.interface import Operation
-from torchwick.frontend.objects import iterators
+from torchwick.frontend.objects import iterators, truths
 from torchwick.frontend.objects.classes import Classes
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.heap import Heap
@@ -132,11 +132,17 @@ class Interpreter(Machine):
             return self.tail_call(*call)
         return operation.model(self, *operands)
 
-    def branch(self, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool | None:
-        if not branching.is_undecided(test):
+    def branch(self, frame: Frame, test: Any, targets: dict[bool, int]) -> bool | None:
+        if not (truths.is_undecided(test) or truths.is_truth(test)):
             return None
         self.heap.journal.cancel()
-        return branching.branch(self, frame, test, targets)
+        if type(test) is FakeTensor:
+            return branching.branch(self, frame, test, targets)
+        try:
+            return branching.branch(self, frame, test.test, targets)
+        except Unsupported as reason:
+            reason.location = reason.location or self.user_location()
+            truths.give_up(self, test, reason)
 
     def roll(self, frame: Frame, function: Any, args: list[Any], position: int) -> bool:
         items = rolling.items_of(self, function, args) if self.plan.is_native else None
@@ -170,9 +176,11 @@ class Interpreter(Machine):
         if frame.program.handlers and not is_library(frame.code.co_filename):
             self.catches |= ("match_exception", None) in frame.program.instructions
         self._depth += 1
+        was_interpreting, self.tracing.is_interpreting = self.tracing.is_interpreting, True
         try:
             return super().run(frame, error)
         finally:
+            self.tracing.is_interpreting = was_interpreting
             self._depth -= 1
 
     def unwind(self, frame: Frame, raised: Raised) -> bool:

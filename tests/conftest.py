@@ -2,6 +2,7 @@ import dataclasses
 import os
 import random
 import signal
+import sys
 import tempfile
 
 import hypothesis
@@ -24,6 +25,13 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["TORCHWICK_CACHE_DIR"] = folder.name
         os.environ.pop("TORCHWICK_CACHE_MB", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it needs Linux")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ fetch_wine() {
     local as_root=
     ((EUID)) && as_root=sudo
     $as_root apt-get -qq update
-    $as_root apt-get -qq install --yes --no-install-recommends wine wine64 >/dev/null
+    $as_root apt-get -qq install --yes --no-install-recommends wine wine64 binutils-mingw-w64-x86-64 >/dev/null
 }
 
 fetch_python() {
@@ -32,9 +32,12 @@ fetch_python() {
         filelock fsspec jinja2 networkx sympy typing-extensions colorama \
         llvmlite numpy platformdirs rich safetensors pytest pytest-xdist expecttest hypothesis transformers
     winecfg -v win10 2>/dev/null
+    # Packages written in Rust take random numbers from a DLL that Wine 8 lacks. This one forwards to the older function.
+    printf 'EXPORTS\nProcessPrng=advapi32.SystemFunction036\n' >"$root/forward.def"
+    x86_64-w64-mingw32-ld --shared --entry 0 -o "$root/python/bcryptprimitives.dll" "$root/forward.def"
 }
 
-command -v wine >/dev/null || fetch_wine
+{ command -v wine && command -v x86_64-w64-mingw32-ld; } >/dev/null || fetch_wine
 if [[ ! -e $root/.installed ]]; then
     fetch_python
     touch "$root/.installed"

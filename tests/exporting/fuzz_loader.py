@@ -93,14 +93,16 @@ def outcome(file, calls, keywords):
     import torchwick
 
     try:
-        program = torchwick.load(file)
+        program = torchwick.load(file, allow_ops=["specimens::halved"])
     except torchwick.LoadError as error:
         return "out of memory" if isinstance(error.__cause__, MemoryError) else "refused"
     result = "ran"
     for name, args in calls().items():
         try:
             method = program.methods[name]
-            signal.setitimer(signal.ITIMER_VIRTUAL, LOOP_SECONDS * ("torchwick.while_loop" in method.graph.ops()))
+            signal.setitimer(
+                signal.ITIMER_VIRTUAL, LOOP_SECONDS * any(op.endswith("_loop") for op in method.graph.ops())
+            )
             str(method.graph)
             method(*args, **keywords)
         except Endless:

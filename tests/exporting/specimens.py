@@ -137,12 +137,44 @@ def bumps(images):
     return images[:1].mul_(2) + images
 
 
+_library = torch.library.Library("specimens", "FRAGMENT")
+if not hasattr(torch.ops.specimens, "halved"):  # this module may be imported under two names
+    _library.define("halved(Tensor x, int times) -> Tensor")
+    _library.impl("halved", lambda x, times: x / 2**times, "CompositeExplicitAutograd")
+    _library.impl("halved", lambda x, times: torch.empty_like(x), "Meta")
+
+
+@torch.no_grad()
+def grows(state, limit):
+    """`version_2.torchwick` holds this function, which needs all that is new in it. Neither may ever change."""
+    state["halved"] = torch.ops.specimens.halved(state["rows"], 1)
+    return _grown(state["rows"], limit)
+
+
+def _grown(rows, limit):
+    options = {"step": 0.5}
+    if rows.sum() > 0:
+        options["step"] = 1.0
+    while rows[-1].sum() < limit:
+        rows = torch.cat([rows, rows[-1:].abs() + options["step"]])
+    return rows
+
+
+def growing_call(rows=2, limit=9.0):
+    return {"rows": wave(rows, 3)}, limit
+
+
+def growing():
+    return torchwick.export(grows, growing_call(), dynamic={"state": {0: (2, 9)}, "limit": (0.0, 99.0)})
+
+
 def programs():
     """Each with the calls that it takes, and their keyword arguments."""
     images = (wave(2, 2, 4, 4),)
     asking = torchwick.export(asks, asking_call(), KEYWORDS, dynamic={"images": {0: (2, 9)}})
     return [
         (exported(), calls, {}),
+        (growing(), lambda: {"forward": growing_call()}, {}),
         (torchwick.export(Vision().eval(), images, dynamic={"images": {0: (2, 9)}}), lambda: {"forward": images}, {}),
         (torchwick.export(Assorted(), images), lambda: {"forward": images}, {}),
         (torchwick.trace(Vision().eval(), images), lambda: {"forward": images}, {}),

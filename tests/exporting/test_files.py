@@ -1,8 +1,9 @@
 """The file format: what it keeps, and what it refuses."""
 
+import io
+import json
 import os
 import pathlib
-import resource
 import signal
 import subprocess
 import sys
@@ -32,6 +33,26 @@ def test_version_1_still_opens():
         assert_same((got, mine), (want, theirs))
         assert_same(*(torch.autograd.grad(out["ys"].sum(), x) for out, x in zip((got, want), rows)))
     assert_same(dict(program.state_dict()), dict(model.state_dict()))
+
+
+def test_version_2_still_opens():
+    program = torchwick.load(VERSION_1.with_name("version_2.torchwick"), allow_ops=["specimens::halved"])
+    for sizes in ((2, 9.0), (3, 0.0), (6, 30.0)):
+        mine, theirs = specimens.growing_call(*sizes), specimens.growing_call(*sizes)
+        assert_same((program(*mine), mine), (specimens.grows(*theirs), theirs))
+    assert not torchwick.stats(program).eager_calls
+
+
+def test_a_custom_op_loads_only_if_it_is_allowed_and_registered(tmp_path):
+    contents = VERSION_1.with_name("version_2.torchwick").read_bytes()
+    assert "allow_ops=['specimens::halved']" in refusal(tmp_path / "program", contents)
+    header, weights, program = specimens.opened(contents)
+    for name, message in (("specimens::absent", "is not registered"), ("aten::from_file", "not among those")):
+        text = json.dumps(program).replace("specimens.halved", name.replace("::", "."))
+        with pytest.raises(torchwick.LoadError, match=message):
+            torchwick.load(io.BytesIO(specimens.sealed(header, weights, text.encode())), allow_ops=[name])
+    with pytest.raises(TypeError, match="qualified names"):
+        torchwick.load(VERSION_1, allow_ops=["halved"])
 
 
 def test_weights_stay_tied_and_never_write_to_the_file(tmp_path):
@@ -84,7 +105,7 @@ def test_cut_altered_and_foreign_files(tmp_path):
     torch.save({}, path)
     for foreign in (path.read_bytes(), safetensors.torch.save({"x": torch.ones(2)}), b"\xff" * 8 + b"{}"):
         assert "not a torchwick program" in refusal(path, foreign)
-    os.mkfifo(tmp_path / "pipe")
+    getattr(os, "mkfifo", os.mkdir)(tmp_path / "pipe")
     for other in (tmp_path, tmp_path / "absent", tmp_path / "pipe"):
         with pytest.raises(torchwick.LoadError):
             torchwick.load(other)
@@ -92,7 +113,7 @@ def test_cut_altered_and_foreign_files(tmp_path):
 
 def test_newer_and_oversized_files(tmp_path):
     (header, weights, program), path = specimens.opened(VERSION_1.read_bytes()), tmp_path / "bad"
-    newer = header | {"__metadata__": {"format": "torchwick", "version": "2"}}
+    newer = header | {"__metadata__": {"format": "torchwick", "version": "3"}}
     assert "newer torchwick" in refusal(path, specimens.sealed(newer, weights, program))
     assert "128 deep" in refusal(path, specimens.sealed(header, weights, b'["\\"",' * 10**5))
     assert "64 MiB" in refusal(path, specimens.sealed(header, weights, b" " * 2**26 + b"{}"))
@@ -163,7 +184,10 @@ def test_a_file_cannot_choose_what_is_imported_or_made(name, tmp_path):
     assert type(result).__name__ == "SimpleNamespace" and "this" not in sys.modules
 
 
+@pytest.mark.linux
 def test_a_full_disk_leaves_the_old_file(tmp_path):
+    import resource
+
     (path := tmp_path / "program").write_bytes(b"old")
     program, limits = torchwick.load(VERSION_1), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
@@ -181,7 +205,7 @@ def test_the_old_file_stays_until_the_new_one_is_on_disk(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(path.read_bytes()))
     torchwick.save(torchwick.load(VERSION_1), path)
-    assert seen == [b"old", path.read_bytes()]
+    assert seen == [b"old", path.read_bytes()][: 1 if sys.platform == "win32" else 2]  # which flushes no folder
 
 
 KILLED_WHILE_SAVING = """
@@ -195,6 +219,7 @@ save(program, sys.argv[1])
 """
 
 
+@pytest.mark.linux
 def test_a_kill_in_the_middle_of_a_write_leaves_the_old_file(tmp_path):
     (path := tmp_path / "program").write_bytes(VERSION_1.read_bytes())
     finished = subprocess.run([sys.executable, "-B", "-c", KILLED_WHILE_SAVING, path], check=False)
@@ -234,5 +259,6 @@ def test_a_trace_keeps_its_control_flow_and_checks(tmp_path):
             program(x=-x, total=totals[0])
 
 
+@pytest.mark.linux
 def test_a_slice_of_the_fuzzer():
     subprocess.run([sys.executable, HERE / "fuzz_loader.py", "--count", "60"], check=True, timeout=300)

@@ -41,6 +41,7 @@ def elf_machine(entry, baseline):
     return emitting.object_code(jit.with_callees(entry, ()), emitting.target_machine(baseline))[18]
 
 
+@pytest.mark.linux
 @cases("family", FAMILIES)
 def test_compiling_for_other_processors(family, monkeypatch, uncached):
     machines = []
@@ -59,6 +60,7 @@ def test_compiling_for_other_processors(family, monkeypatch, uncached):
     assert set(machines) == {62, 183}
 
 
+@pytest.mark.linux
 def test_the_mask_drawer_compiles_for_aarch64():
     assert elf_machine(render(mask_drawer()), target.BASELINES["neon"]) == 183
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import pytest
 import torch
@@ -14,15 +15,21 @@ import torchwick
 from torchwick.llvm import allocating, workspace
 
 PAGE = mmap.PAGESIZE
-protect = ctypes.CDLL(None, use_errno=True).mprotect
-protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def fenced_bytes(count, at_end):
     room = -(-count // PAGE) * PAGE
     memory = torch.frombuffer(mmap.mmap(-1, room + 2 * PAGE), dtype=torch.uint8)
     for fence in (0, PAGE + room):
-        assert protect(memory.data_ptr() + fence, PAGE, 0) == 0
+        forbid(memory.data_ptr() + fence)
     return memory[PAGE + (room - count if at_end else 0) :][:count]
 
 

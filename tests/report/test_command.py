@@ -99,7 +99,7 @@ def test_cache(command, tmp_path, monkeypatch):
 BAD = {
     "no command": ((), "required"),
     "no script": (("run", "absent.py"), "absent.py is not a file"),
-    "no file": (("show", "absent.wick"), "No such file"),
+    "no file": (("show", "absent.wick"), "absent.wick cannot be loaded"),
     "no program": (("bench", "absent.wick"), "no file or folder absent.wick"),
     "foreign file": (("show", __file__), "cannot be loaded"),
     "no runs": (("bench", "net.wick", "--runs", "0"), "positive integer"),
@@ -116,7 +116,7 @@ def test_bad_input(command, saved, case):
     assert code == 2 and not text and case[1] in errors
 
 
-@pytest.mark.parametrize("name", ["", "run", "bench", "show", "cache"])
+@pytest.mark.parametrize("name", ["", "run", "bench", "show", "cache", "doctor"])
 def test_help(command, name):
     code, text, _ = command(*name.split(), "--help")
     assert code == 0 and text.startswith(f"usage: torchwick {name}")

@@ -100,6 +100,7 @@ def test_a_reset_forgets_the_job(gate):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.linux
 def test_a_forked_child_compiles_for_itself(gate, monkeypatch):
     monkeypatch.setattr(pyruntime, "_FORK_PATIENCE", 0.05)
     compiled, x = in_background(lambda x: x.exp() + 1), torch.ones(5)
@@ -123,4 +124,4 @@ time.sleep(0.1)
 {ending}
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
-    assert finished.returncode in (0, -2) and "torchwick" not in finished.stderr
+    assert finished.returncode in (0, -2, 0xC000013A) and "torchwick" not in finished.stderr

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import sys
 import time
 
 import pytest
@@ -50,7 +51,7 @@ def compiles_when_new(monkeypatch):
 
 def test_a_warm_cache_skips_the_back_end(compiles_when_new, folder):
     assert (compiles_when_new(), compiles_when_new(), compiles_when_new(scale=3.0)) == (4, 0, 2)
-    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+    assert sys.platform == "win32" or not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
 
 
 @contextlib.contextmanager
@@ -100,7 +101,7 @@ def test_the_compilers_sources_count_by_their_contents(tmp_path, monkeypatch):
     monkeypatch.setattr(importing, "_PACKAGE", tmp_path)
     assert importing.sources_digest.__wrapped__() is None
     assert digest("a = 1", 0) == digest("a = 1", 1000) != digest("a = 2", 0)
-    assert digest("a = 3", 0, is_upgrade=True) is None
+    assert digest("a = 3", time.time() - 1 if sys.platform == "win32" else 0, is_upgrade=True) is None
 
 
 DAMAGE = {
@@ -110,8 +111,9 @@ DAMAGE = {
     "removed": lambda path: path.unlink(),
     "a folder": lambda path: (path.unlink(), path.mkdir()),
     "another's contents": lambda path: path.write_bytes(max(set(path.parent.iterdir()) - {path}).read_bytes()),
-    "writable by others": lambda path: path.chmod(0o666),
 }
+if sys.platform != "win32":
+    DAMAGE["writable by others"] = lambda path: path.chmod(0o666)
 
 
 @cases("damage", DAMAGE)
@@ -121,6 +123,7 @@ def test_a_damaged_entry_costs_a_recompile(compiles_when_new, folder, damage):
     assert compiles_when_new() > 0
 
 
+@pytest.mark.linux
 def test_a_folder_that_others_can_write_to_is_not_used(compiles_when_new, folder):
     compiles_when_new()
     folder.chmod(0o777)
@@ -146,6 +149,7 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder):
     assert (folder / "notes.txt").exists() and not (folder / "partial-killed").exists()
 
 
+@pytest.mark.linux
 def test_racing_writers_leave_whole_entries():
     def race(number):
         cache.keep("key", bytes([number]) * 50_000)

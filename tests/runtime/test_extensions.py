@@ -218,7 +218,7 @@ def test_sixteen_bit_models(dtype):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated:UserWarning")
-@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.qint8, pytest.param(torch.float16, marks=pytest.mark.linux)], ids=str)
 def test_dynamically_quantized_models(dtype):
     model = torch.ao.quantization.quantize_dynamic(small_network(), {nn.Linear}, dtype)
     compiled = torchwick.compile(model)

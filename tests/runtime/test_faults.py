@@ -86,11 +86,11 @@ def test_another_back_end_that_fails(backend):
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("system", ["darwin", "riscv64"])
+@pytest.mark.parametrize("system", ["freebsd14", "riscv64"])
 def test_another_system_runs_the_graph_on_pytorchs_kernels(system, monkeypatch):
     def host():
         with monkeypatch.context() as patch:
-            if system == "darwin":
+            if system == "freebsd14":
                 patch.setattr(sys, "platform", system)
             else:
                 patch.setattr(platform, "machine", lambda: system)

@@ -14,6 +14,7 @@ from torch import nn
 import torchwick
 
 
+@pytest.mark.linux
 def test_a_fresh_process_needs_no_compiler_no_dynamo_and_no_sympy():
     script = pathlib.Path(__file__).with_name("fresh_process.py")
     finished = subprocess.run(
@@ -50,12 +51,28 @@ def test_any_number_of_threads(threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.linux
 def test_a_forked_child_runs_compiled_code():
     compiled, x = torchwick.compile(mlp(), fullgraph=True), torch.randn(70, 96)
     want = compiled(x).tolist()
     child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(compiled(x).tolist() != want))
     child.start()
     child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def check_in_a_child(compiled, x, want):
+    assert_same(compiled(x), want)
+    assert_compiled(compiled, native=True)
+
+
+def test_a_spawned_child_compiles_for_itself(monkeypatch):
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2])  # where the child finds this module
+    compiled, x = torchwick.compile(mlp(), fullgraph=True), torch.randn(70, 96)
+    child = multiprocessing.get_context("spawn").Process(target=check_in_a_child, args=(compiled, x, compiled(x)))
+    child.start()
+    child.join(120)
     child.kill()
     assert child.exitcode == 0
 

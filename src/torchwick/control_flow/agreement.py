@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +49,13 @@ class Side:
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         return self.structure.rebuilt(leaves)
 
-    def with_shapes_of(self, types: Sequence[TensorType]) -> Side:
-        """With new fakes, which only serve to be compared."""
-        resized = [own._replace(shape=type.shape).contiguous() for own, type in zip(self.types, types)]
-        return Side.of(self.description, self.rebuilt(list(map(FakeTensor.of_type, resized))))
+    def with_shapes(self, types: Mapping[int, TensorType]) -> Side:
+        """With new fakes at these places among its tensors, which only serve to be compared."""
+        tensors = [
+            FakeTensor.of_type(type_of(x)._replace(shape=types[n].shape).contiguous()) if n in types else x
+            for n, x in enumerate(self.tensors)
+        ]
+        return Side.of(self.description, self.rebuilt(tensors)) if types else self
 
     def __str__(self) -> str:
         return f"{self.description} {self.rebuilt([_Text(type) for type in self.types])!r}"

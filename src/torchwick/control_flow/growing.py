@@ -49,7 +49,8 @@ def record(active: Any, body: Body, start: Side, growth: Sequence[Steps]) -> tup
     with part.recording():
         end = Side.returned_by(body, tuple(body(for_torch(counter), *start.rebuilt(part.parameters))))
         wanted = after(counter + 1)
-        require_agreement("the body of this loop changes what it carries", start.with_shapes_of(wanted), end)
+        following = start.with_shapes(dict(enumerate(wanted)))
+        require_agreement("the body of this loop changes what it carries", following, end)
         part.results = restrided(end.tensors, wanted)
     graphs, rest = closed({"do": part}, counter)
     if primitives.needs_autograd([start.tensors, rest]):
@@ -76,11 +77,9 @@ def _least(size: Any) -> float:
     return int(max(size.bounds[0] if type(size) is Symbolic else size, 0))
 
 
-def joined_types(active: Any, first: Sequence[TensorType], second: Sequence[TensorType]) -> list[TensorType] | None:
-    """For the results of two sides of a branch. None unless they differ in a size that a loop has grown."""
+def joined_types(active: Any, first: Sequence[TensorType], second: Sequence[TensorType]) -> dict[int, TensorType]:
+    """By their places, for those results of a branch whose sides differ in a size that a loop has grown."""
     root = active.route.tracing and active.route.tracing.root
-    if not root or [type.ndim for type in first] != [type.ndim for type in second]:
-        return None
     sizes: dict[str, Symbolic] = {}
 
     def joined(one: Any, other: Any) -> Any:
@@ -88,12 +87,12 @@ def joined_types(active: Any, first: Sequence[TensorType], second: Sequence[Tens
             sizes[key] = root.add_loop_size(example_of(one), min(_least(one), _least(other)))
         return one if is_same(one, other) else sizes[key]
 
-    differing = [(one, other) for one, other in zip(first, second) if repr(one.shape) != repr(other.shape)]
-    if not differing or not all(root.has_grown(one) or root.has_grown(other) for one, other in differing):
-        return None
-    return [
-        one._replace(shape=tuple(map(joined, one.shape, other.shape))).contiguous() for one, other in zip(first, second)
-    ]
+    return {
+        place: one._replace(shape=tuple(map(joined, one.shape, other.shape))).contiguous()
+        for place, (one, other) in enumerate(zip(first, second))
+        if root and (root.has_grown(one) or root.has_grown(other)) and repr(one.shape) != repr(other.shape)
+        if one.ndim == other.ndim and one.is_contiguous and other.is_contiguous
+    }
 
 
 def passes_made(start: Iterable[Any], end: Iterable[Any], growth: Sequence[Steps]) -> Any:

@@ -166,18 +166,18 @@ def _capture_cond(active: Any, pred: Any, true_fn: Function, false_fn: Function,
     for part, function in zip(parts.values(), (true_fn, false_fn)):
         with part.recording():
             sides.append(Side.returned_by(function, function(*operands)))
-    joined = growing.joined_types(active, *(side.types for side in sides))
-    compared = [side.with_shapes_of(joined) for side in sides] if joined else sides
-    require_agreement("the two sides of this `cond` return different results", *compared)
-    types = [
-        one if is_laid_out_as(one, other) else one.contiguous() for one, other in zip(*(s.types for s in compared))
-    ]
+    grown = growing.joined_types(active, *(side.types for side in sides))
+    require_agreement("the two sides of this `cond` return different results", *(s.with_shapes(grown) for s in sides))
+    pairs = enumerate(zip(*(side.types for side in sides)))
+    types = [grown.get(n) or (one if is_laid_out_as(one, other) else one.contiguous()) for n, (one, other) in pairs]
     for part, side in zip(parts.values(), sides):
-        own = [type.contiguous() for type in side.types] if joined else types
         with part.recording():
-            part.results = restrided(side.tensors, own)
+            part.results = restrided(
+                side.tensors, [own if n in grown else types[n] for n, own in enumerate(side.types)]
+            )
     graphs, lifted = closed(parts)
-    return sides[0].rebuilt(call_region(ControlFlowOp(Cond(graphs, joined)), (pred, *lifted), _cond_backward))
+    regions = Cond(graphs, types if grown else None)
+    return sides[0].rebuilt(call_region(ControlFlowOp(regions), (pred, *lifted), _cond_backward))
 
 
 def _cond_backward(op: ControlFlowOp, pull: Pull, args: Args, grads: Args) -> Any:

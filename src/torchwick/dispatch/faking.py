@@ -14,7 +14,7 @@ from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import Unsupported
 from torchwick.host import torch_private
 from torchwick.ir.graph import leaves, map_leaves
-from torchwick.ir.symbolic import Scope, Symbolic, example_of, is_same, specialised
+from torchwick.ir.symbolic import Scope, Symbolic, example_of, is_same, specialised, substituted
 from torchwick.ir.types import CPU, TensorType, dense_strides
 from torchwick.ops.table import Call, aten
 
@@ -26,6 +26,7 @@ class Faking:
     frugal: bool = False  # it never allocates at full size
     folds_literals: bool = False  # it computes small tensors that depend on no input, so that Python may read them
     scope: Scope | None = None  # where sizes that no rule gives may get symbols of their own
+    guesses_sizes: bool = False  # without one, they may be taken for sizes of the operands
     shares_storage: bool = False  # so that PyTorch itself sees which fakes alias
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -71,10 +72,13 @@ class Faking:
         about = schema.behaviour(call.op)
         if about.writes and not about.changes_metadata and isinstance(types, TensorType | None):
             return types
-        if self.scope is None or about.is_view or about.changes_metadata or isinstance(types, list):
-            with_numbers(call, specialised)
-            return types
-        return map_leaves(TensorType, lambda type: _generalised(type, call, self.scope), types)
+        if not (about.is_view or about.changes_metadata or isinstance(types, list)):
+            if self.scope:
+                return map_leaves(TensorType, lambda type: _generalised(type, call, self.scope), types)
+            if self.guesses_sizes and (guessed := _in_sizes_of_operands(types, call)) is not None:
+                return guessed
+        with_numbers(call, specialised)
+        return types
 
 
 def with_numbers(call: Call, number: Any) -> Call:
@@ -96,6 +100,29 @@ def _generalised(example: TensorType, call: Call, scope: Any) -> TensorType:
     if keeps_shape and shapes and all(is_same(shape, shapes[0]) for shape in shapes):
         return example._replace(shape=shapes[0], strides=dense_strides(shapes[0], example.order))
     return example.with_symbols(scope)
+
+
+def _in_sizes_of_operands(types: Any, call: Call) -> Any:
+    """Tries the op at other sizes, to see which of a result's follow an operand's. Every replay checks the outcome."""
+    sizes = list(dict.fromkeys(leaves(Symbolic, [[type.shape for type in leaves(TensorType, call[1:])], call[1:]])))
+    symbols = sorted({symbol for size in sizes for symbol in size.symbols if type(symbol.example) is int}, key=repr)
+    for spread in (2, 0):  # symbols with one example may have to stay equal
+        other = {symbol: symbol.example + 1 + spread * place for place, symbol in enumerate(symbols)}
+
+        def moved(size: Any, other: Any = other) -> Any:
+            return example_of(substituted(size, other))
+
+        with contextlib.suppress(RuntimeError, IndexError, KeyError, StopIteration):
+            seconds = leaves(TensorType, inference.types_without_rule(with_numbers(call, moved), False))
+            known = {(example_of(size), moved(size)): size for size in reversed(sizes)}
+
+            def guess(first: TensorType, seconds: Any = seconds, known: Any = known) -> TensorType:
+                pairs = zip(first.shape, next(seconds).shape, strict=True)
+                shape = tuple(one if one == two else known[one, two] for one, two in pairs)
+                return first._replace(shape=shape, strides=first.dense_strides_for(shape))
+
+            return map_leaves(TensorType, guess, types)
+    return None
 
 
 # Literals

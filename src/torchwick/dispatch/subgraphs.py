@@ -33,7 +33,8 @@ class Subgraph:
         outer = dispatcher.route
         self._dispatcher = dispatcher
         locate = outer.tracing.locate if outer.tracing else calling_location
-        self.tracing = Tracing(Faking(frugal=dispatcher.public), locate, is_subgraph=True, outer=outer.tracing)
+        faking = Faking(frugal=dispatcher.public, guesses_sizes=not dispatcher.public)
+        self.tracing = Tracing(faking, locate, is_subgraph=True, outer=outer.tracing)
         top: Handler = Decomposing(self.tracing, outer.decompositions) if outer.decompositions else self.tracing
         self._route = Route(top, (Layer.TRACE, Layer.FAKE), self.tracing, decompositions=outer.decompositions)
         self.parameters = [self.tracing.add_input(type._replace(offset=0), "") for type in parameters]

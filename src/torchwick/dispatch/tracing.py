@@ -17,7 +17,7 @@ from torchwick.dispatch.schema import behaviour
 from torchwick.errors import Location, NeedsData, Unsupported, calling_location
 from torchwick.host import interrupts, torch_private
 from torchwick.ir.graph import FORWARD, Graph, Node, Value, leaves, map_leaves
-from torchwick.ir.symbolic import Scope, Symbolic
+from torchwick.ir.symbolic import Scope, Symbolic, example_of, substituted
 from torchwick.ir.symint import type_of
 from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
@@ -117,7 +117,8 @@ class Tracing:
 
     def _add_guard(self, condition: Symbolic) -> None:
         if inner := self.inner_symbols & condition.symbols:
-            fixes = condition.comparison and condition.comparison[0] == "eq"
+            is_equality = condition.comparison and condition.comparison[0] == "eq"
+            fixes = is_equality and not example_of(substituted(condition, {symbol: symbol + 1 for symbol in inner}))
             if self.is_interpreting or fixes or not inner <= self._loop_sizes:
                 raise NeedsData("a number that a branch or a loop computes")
             self.scope.ask_again(condition)  # it may be Python that asks next

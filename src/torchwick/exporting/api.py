@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Any
@@ -18,7 +19,7 @@ from torchwick.frontend.values import UsesSubclass, is_atom
 from torchwick.host import pyruntime
 from torchwick.runtime.declared_sizes import declared
 from torchwick.runtime.fitting import Limit
-from torchwick.runtime.patterns import Fixed, Signature, Slot, pattern_of, tips
+from torchwick.runtime.patterns import Fixed, Pattern, Scalar, Signature, Slot, pattern_of, tips
 from torchwick.runtime.program import Method, Program, Variant, is_method_name, mirror, module_of, state_of, tables_of
 
 
@@ -31,7 +32,8 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None = None, *, dy
         args: a tuple of example arguments.
         kwargs: example keyword arguments.
         dynamic: True lets every size vary that the model allows to. A dict gives, by argument name, a list of the
-            dimensions that vary, or a dict from each of those to None or to its `(min, max)`.
+            dimensions that vary, or a dict from each of those to None or to its `(min, max)`. For an int or a float it
+            gives True or `(min, max)`.
     """
     if isinstance(model, Mapping) and not callable(model):
         calls = _calls_by_name(model, args, kwargs or {}, dynamic)
@@ -102,10 +104,13 @@ def _captures(model: Any, args: Any, kwargs: Any, dynamic: Any) -> tuple[list[Wh
         raise TypeError("export() takes a tuple of example arguments, and a dict of example keyword arguments")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     try:
-        signature, examples = _signature(model, args, dict(kwargs))
+        signature, examples = _signature(model, args, dict(kwargs), dynamic)
         slots = {
             name: [tip for _, tip in tips(part) if isinstance(tip, Slot)] for name, part in signature.patterns.items()
         }
+        if isinstance(dynamic, Mapping):
+            numbers = {name for name in slots if any(slot.scalar for slot in slots[name])}
+            dynamic = {name: dims for name, dims in dynamic.items() if name not in numbers}
         groups = declared(dynamic, {name: [slot.number for slot in slots[name]] for name in slots}, examples)
         capture = functools.partial(capture_whole, model, signature, len(args))
         exploration = sizes.Exploration(capture, examples, groups)
@@ -117,7 +122,9 @@ def _captures(model: Any, args: Any, kwargs: Any, dynamic: Any) -> tuple[list[Wh
         raise GraphBreak(describe(cause, reason.location or calling_location(), reason.remedy)) from None
 
 
-def _signature(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, list[torch.Tensor]]:
+def _signature(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: Any
+) -> tuple[Signature, list[torch.Tensor]]:
     positional = _positional(model, len(args))
     if twice := kwargs.keys() & positional[: len(args)]:
         raise TypeError(f"the example gives `{min(twice)}` both by position and by name")
@@ -133,14 +140,28 @@ def _signature(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         examples.append(part)
         return len(examples) - 1
 
-    patterns = {
-        name: pattern_of(given[name], slot_for) for name in dict.fromkeys([*positional, *given]) if name in given
-    }
+    def pattern_for(name: str) -> Pattern:
+        value = given[name]
+        if type(value) not in (int, float) or not isinstance(dynamic, Mapping) or dynamic.get(name, False) is False:
+            return pattern_of(value, slot_for)
+        scalar = _scalar(name, value, dynamic[name])
+        examples.append(scalar.as_tensor(value, name))
+        return Slot(len(examples) - 1, scalar)
+
+    patterns = {name: pattern_for(name) for name in dict.fromkeys([*positional, *given]) if name in given}
     for path, tip in (tip for name, pattern in patterns.items() for tip in tips(pattern, name)):
         if isinstance(tip, Fixed) and not (is_atom(tip.value) or callable(tip.value) or isinstance(tip.value, Enum)):
             cause = f"`{path}` is a {type(tip.value).__name__}, whose contents a call could not check"
             raise Unsupported(cause, "Pass tensors and plain values, in tuples, lists, dicts or plain objects.")
     return Signature(tuple(positional), patterns, len(examples)), examples
+
+
+def _scalar(name: str, example: float, bounds: Any) -> Scalar:
+    bounds = (None, None) if bounds is True or not bounds else bounds
+    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if not is_pair or not all(end is None or (type(end) in (int, float) and math.isfinite(end)) for end in bounds):
+        raise TypeError(f"`dynamic` takes for the number `{name}` True or (min, max), not {bounds!r}")
+    return Scalar(type(example), *bounds)
 
 
 def _owners(model: Any, wholes: list[Whole]) -> list[torch.nn.Module]:

@@ -15,7 +15,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass
 from torchwick.dispatch.handler import Args, Kwargs
 from torchwick.errors import BranchMismatch, GuardFailed, Unsupported
 from torchwick.exporting.any_strides import free_strides
-from torchwick.exporting.effects import require_no_effects
+from torchwick.exporting.effects import changed_argument, require_no_effects
 from torchwick.exporting.equivalence import are_equivalent
 from torchwick.exporting.identities import watch_identities
 from torchwick.exporting.layouts import StrideUses, of_capture
@@ -34,7 +34,7 @@ from torchwick.ir.types import TensorType, dense_strides
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.runtime.graph import Graph, subgraph_runner
-from torchwick.runtime.patterns import Blank, Fixed, Results, Signature, pattern_of, tips
+from torchwick.runtime.patterns import Addition, Blank, Fixed, Results, Signature, Slot, entries_of, pattern_of, tips
 
 Keys = Sequence[dict[int, Hashable]]  # for each input, its dynamic dimensions; those with one key share a symbol
 
@@ -113,13 +113,16 @@ class _ExportedCall(Invocation):
         assert isinstance(vm, Interpreter)
         self.vm = vm
         vm.tracing.below = _AnyResultSize(vm.hints, vm.tracing.scope)
-        of_capture[vm] = layouts = StrideUses(list(self.args[3:]), self.denies_contiguity)
+        of_capture[vm] = layouts = StrideUses(list(self.args[4:]), self.denies_contiguity)
         watch_identities(vm, layouts)
         return super().interpret(vm)
 
 
-def _invoke(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *inputs: torch.Tensor) -> Any:
-    """The front end adopts the `inputs` whether or not they are used."""
+def _invoke(model: Any, args: Any, kwargs: dict[str, Any], numbers: tuple[Any, ...], *inputs: torch.Tensor) -> Any:
+    """The front end adopts the `inputs` whether or not they are used. The arguments at `numbers` stand for numbers."""
+    if numbers:
+        args = [arg.item() if place in numbers else arg for place, arg in enumerate(args)]
+        kwargs = {name: arg.item() if name in numbers else arg for name, arg in kwargs.items()}
     return model(*args, **kwargs)
 
 
@@ -138,9 +141,12 @@ def _capture(
 ) -> Whole:
     given = signature.join(inputs)[1]
     args = tuple(given.pop(name) for name in signature.positional[:by_position])
+    places = {name: place for place, name in enumerate(signature.positional[:by_position])}
+    scalars = (name for name, pattern in signature.patterns.items() if isinstance(pattern, Slot) and pattern.scalar)
+    numbers = tuple(places.get(name, name) for name in scalars)
 
     def attempt(gradients: bool | None) -> tuple[Captured | GivenUp, _ExportedCall]:
-        call = _ExportedCall((model, args, given, *inputs), {}, _invoke)
+        call = _ExportedCall((model, args, given, numbers, *inputs), {}, _invoke)
         call.denies_contiguity = denies_contiguity
         return capture(call, CapturePlan(_Declared(inputs, keys, gradients), is_exported=True), may_break=False), call
 
@@ -176,8 +182,12 @@ def _made_whole(captured: Captured, call: _ExportedCall, signature: Signature) -
     for value, label in zip(graph.inputs, signature.labels()):
         value.name = label
     outputs = _Outputs(graph, values)
-    results, replaced = outputs.found_by(lambda pending: captured.finish(pending, fetched[1]), signature, call.args)
-    for path, tip in tips(results.pattern, "result"):
+    found = outputs.found_by(lambda pending: captured.finish(pending, fetched[1]), signature, call.args)
+    if found is None:
+        raise changed_argument(vm, call.args[1:3])
+    results, replaced = found
+    added = (tip for each in results.added for tip in tips(each.pattern, repr(each.key)))
+    for path, tip in (*tips(results.pattern, "result"), *added):
         if isinstance(tip, Fixed) and not (
             is_atom(tip.value) or vm.heap.tracked(tip.value) or isinstance(tip.value, Enum)
         ):
@@ -232,12 +242,22 @@ class _Outputs:
         self._graph.outputs.append(self._tracked[id(part)])
         return len(self._graph.outputs) - 1
 
-    def found_by(self, finish: Callable[[Any], Any], signature: Signature, call: Any) -> tuple[Results, dict[int, int]]:
+    def found_by(
+        self, finish: Callable[[Any], Any], signature: Signature, call: Any
+    ) -> tuple[Results, dict[int, int]] | None:
+        """None if it does more to its arguments than to replace tensors and to add entries."""
         before = signature.bind(*call[1:3])
+        keys = [set(entries_of(container)) for container in before.containers]
         try:
             pattern = pattern_of(finish(self._pending), self._slot_for)
         except Exception as error:
             raise Unsupported("its result cannot be made from tensors alone", "Return plain containers.") from error
+        added = []
+        for number, container in enumerate(before.containers):
+            for key in [key for key in entries_of(container) if key not in keys[number]]:
+                place = before.place(number, key)
+                added.append(Addition(number, key, pattern_of(place.get(), self._slot_for)))
+                place.delete()
         replaced = {}
         try:
             for position, place in before.places.items():
@@ -245,13 +265,11 @@ class _Outputs:
                     replaced[position] = self._slot_for(now)
                     place.set(before.tensors[position])
             after = signature.bind(*call[1:3])
-            is_same = all(old is new for old, new in zip(before.tensors, after.tensors))
-        except (GuardFailed, LookupError):
-            is_same = False
-        if not is_same or None in replaced.values():
-            cause = "it changes a container among its arguments by more than replacing tensors"
-            raise Unsupported(cause, "Make the container inside the call, and return it.")
-        return Results(pattern, len(self._graph.outputs)), replaced  # type: ignore[return-value]
+        except (GuardFailed, LookupError, Unsupported):  # the last, when the message would show an output
+            return None
+        if None in replaced.values() or any(old is not new for old, new in zip(before.tensors, after.tensors)):
+            return None
+        return Results(pattern, len(self._graph.outputs), added), replaced  # type: ignore[return-value]
 
 
 def _tidy(graph: ir.Graph) -> None:
@@ -266,7 +284,7 @@ def _tidy(graph: ir.Graph) -> None:
             for part in node.subgraphs.values():
                 _tidy(part)
             node.op.runners = [subgraph_runner(part) for part in node.subgraphs.values()]
-        if node.op is not aten.detach.default or node.result in used:
+        if node.op not in (aten.detach.default, primitives.random_state) or node.result in used:
             kept.append(node)
             used.update(node.inputs)
     graph.nodes = kept[::-1]

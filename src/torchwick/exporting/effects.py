@@ -33,6 +33,18 @@ def require_no_effects(vm: Interpreter, arguments: Any) -> None:
             raise refusal(described(vm.heap, effect), vm.heap.location_of(effect))
 
 
+def changed_argument(vm: Interpreter, arguments: Any) -> Unsupported:
+    """For a call that does more to a container among its arguments than a program can."""
+    ours = set(map(id, _containers_in(arguments)))
+    changes = [effect for effect in vm.heap.lasting_effects() if effect.args and id(effect.args[0]) in ours]
+    others = (each for each in changes if not (entry_of(each) and isinstance(each.args[-1], torch.Tensor)))
+    effect = next(others, changes[-1])
+    cause = (
+        f"{described(vm.heap, effect)}, a container among its arguments, by more than replacing tensors or adding keys"
+    )
+    return refusal(cause, vm.heap.location_of(effect), "Make the container inside the call, and return it.")
+
+
 def refusal(effect: str, location: Location | None, remedy: str = _REMEDY) -> Unsupported:
     reason = Unsupported(f"it {effect}, which a program would not repeat", remedy)
     reason.location = location

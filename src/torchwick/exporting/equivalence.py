@@ -35,9 +35,11 @@ class _Numbering:
     def meaning_of(self, graph: Graph) -> Any:
         assert isinstance(graph._results, Results)
         outputs, *rest = self._numbered(graph._graph)
+        patterns = {"": graph._results.pattern} | {repr(each[:2]): each.pattern for each in graph._added}
         results = {
             path: outputs[tip.number] if isinstance(tip, Slot) else repr(tip)
-            for path, tip in tips(graph._results.pattern)
+            for name, pattern in patterns.items()
+            for path, tip in tips(pattern, name)
         }
         return results, {position: outputs[output] for position, output in graph._replaced.items()}, rest
 

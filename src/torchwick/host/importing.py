@@ -27,7 +27,8 @@ def sources_digest() -> str | None:
     try:
         for file in files:
             digest.update(hashlib.sha256(file.read_bytes()).digest())
-            if _IMPORTED_AT < file.stat().st_ctime <= time.time():
+            status = file.stat()  # on Windows, its ctime is when it was made
+            if any(_IMPORTED_AT < moment <= time.time() for moment in (status.st_ctime, status.st_mtime)):
                 return None
     except OSError:
         return None

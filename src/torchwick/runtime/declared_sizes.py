@@ -42,7 +42,7 @@ def declared(dynamic: Any, arguments: Mapping[str, Sequence[int]], examples: Seq
             raise ValueError(f"`dynamic` names `{name}`, but the arguments are ({', '.join(arguments)})")
         inputs = arguments[name]
         if not inputs and dims and type(dynamic) is not bool:
-            raise ValueError(f"`{name}` holds no tensor, so it cannot vary. Pass a number that varies as a tensor.")
+            raise ValueError(f"`{name}` holds no tensor, so it has no dimension that could vary")
         for dim, bounds in _ranges(name, dims, [examples[position].ndim for position in inputs]).items():
             having = [position for position in inputs if -examples[position].ndim <= dim < examples[position].ndim]
             if not having:

@@ -27,7 +27,7 @@ from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.runtime.nesting import Nesting
 from torchwick.runtime.overlap import overlapping
-from torchwick.runtime.patterns import Arguments, Place, Results, Signature, require_order
+from torchwick.runtime.patterns import Addition, Arguments, Results, Signature, built, require_order
 from torchwick.runtime.saving import pickling
 
 _capturing: contextvars.ContextVar[Any] = contextvars.ContextVar("capturing", default=None)
@@ -122,6 +122,10 @@ class Graph:
         """The tensors that the function closed over, which are read afresh on every call, and its literals."""
         return self._constants
 
+    @property
+    def _added(self) -> Sequence[Addition]:
+        return self._results.added if isinstance(self._results, Results) else ()
+
     def ops(self) -> list[str]:
         """The names of the ops in order, with those of each subgraph after the node that holds it."""
         return [str(node.op) for node in self._graph.all_nodes()]
@@ -130,7 +134,7 @@ class Graph:
         """The same ops as an FX module. It shares the constants, and does not check its arguments."""
         from torchwick.runtime.fx import to_fx
 
-        if self._replaced:
+        if self._replaced or self._added:
             raise Error("FX cannot assign to an argument, as this graph does\n  Have the model return the new tensors.")
         return to_fx(self._graph, self._arguments, self._results, self._names, self._written)
 
@@ -144,14 +148,14 @@ class Graph:
         return pickling.reduced(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs, places = self._bind(args, kwargs)
-        self._require_apart((*self._constants, *inputs), self._written)
-        return self._apply(self._replay, self._constants, inputs, places)
+        arguments = self._bind(args, kwargs)
+        self._require_apart((*self._constants, *arguments.tensors), self._written)
+        return self._apply(self._replay, self._constants, arguments.tensors, arguments)
 
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
         if isinstance(self._arguments, Signature):
             return self._arguments.bind(args, kwargs)
-        return Arguments(self._inputs_in(self._arguments, args, kwargs), {})
+        return Arguments(self._inputs_in(self._arguments, args, kwargs), {}, [])
 
     def _require_apart(self, sources: Sequence[torch.Tensor], written: Collection[int]) -> None:
         """For constants and inputs that only get their new contents at the end."""
@@ -160,7 +164,8 @@ class Graph:
             target, other = (f"`{values[position].name or 'a constant'}`" for position in pair)
             raise GuardFailed(f"the graph writes to {target} last, so it may not share memory with {other}")
 
-    def _apply(self, replay: Any, constants: Sequence[Any], inputs: Sequence[Any], places: dict[int, Place]) -> Any:
+    def _apply(self, replay: Any, constants: Sequence[Any], inputs: Sequence[Any], arguments: Arguments) -> Any:
+        places = arguments.places
         for position in self._replaced:
             if position not in places or isinstance(places[position].owner, tuple):
                 name = self._graph.inputs[position].name
@@ -169,6 +174,8 @@ class Graph:
         outputs = replay(*sources)
         for position, output in self._replaced.items():
             places[position].set(outputs[output])
+        for container, key, pattern in self._added:
+            arguments.place(container, key).set(built(pattern, outputs))
         for position, contents in zip(self._written, outputs[len(self._results.places) :]):
             primitives.write_back(sources[position], contents)
         return self._results.join(outputs)

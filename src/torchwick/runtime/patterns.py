@@ -24,6 +24,21 @@ class Slot(NamedTuple):
     """Where a graph's input or output goes."""
 
     number: int
+    scalar: Scalar | None = None  # the call gives a Python number, which the graph takes as a tensor
+
+
+class Scalar(NamedTuple):
+    kind: type  # int or float
+    least: float | None = None
+    most: float | None = None
+
+    def as_tensor(self, value: Any, path: str) -> torch.Tensor:
+        is_of_kind = type(value) is self.kind
+        if not is_of_kind:
+            raise _mismatch(path, "an int" if self.kind is int else "a float", value)
+        if (self.least is not None and not value >= self.least) or (self.most is not None and not value <= self.most):
+            raise _mismatch(path, f"in the range ({self.least}, {self.most})", value)
+        return torch.full((), value, dtype=torch.int64 if self.kind is int else torch.float64, device="cpu")
 
 
 class Fixed(NamedTuple):
@@ -66,6 +81,9 @@ class Place(NamedTuple):
     def set(self, value: Any) -> None:
         (object.__setattr__ if self.is_attribute else operator.setitem)(self.owner, self.key, value)
 
+    def delete(self) -> None:
+        (object.__delattr__ if self.is_attribute else operator.delitem)(self.owner, self.key)
+
 
 class Record(dict[Any, Any]):
     """Stands for an absent dataclass or mapping. Its entries can also be read as attributes, and by position."""
@@ -98,6 +116,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
     spaces = [vars(cls) for cls in type(value).__mro__ if "__slots__" in vars(cls)]
     slots = [name for space in spaces for name, member in space.items() if type(member) is types.MemberDescriptorType]
     return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+
+
+def entries_of(container: Any) -> Mapping[Any, Any]:
+    return container if isinstance(container, Mapping) else attributes_of(container)
 
 
 def fields_of(cls: type) -> tuple[str, ...]:
@@ -137,6 +159,14 @@ def mappings_in(pattern: Pattern) -> Iterator[Branch]:
         yield from [pattern] if pattern.kind == "mapping" and len(pattern.items) > 1 else []
         for part in (*pattern.items.values(), *pattern.attributes.values()):
             yield from mappings_in(part)
+
+
+def containers_in(pattern: Pattern) -> int:
+    """How many mappings and objects a call that matches it has."""
+    if not isinstance(pattern, Branch):
+        return 0
+    parts = pattern.items if pattern.kind in ("tuple", "list") else pattern.items or pattern.attributes
+    return (pattern.kind not in ("tuple", "list")) + sum(map(containers_in, parts.values()))
 
 
 def built(pattern: Pattern, values: Sequence[Any]) -> Any:
@@ -181,12 +211,21 @@ def _tuple_with(fields: tuple[str, ...]) -> Any:
     return type("Fields", (tuple,), {**readers, "_fields": fields, "__slots__": ()}) if fields else tuple
 
 
+class Addition(NamedTuple):
+    """An entry that a call adds to a mapping or an object among its arguments."""
+
+    container: int  # its place among `Arguments.containers`
+    key: Any
+    pattern: Pattern
+
+
 @dataclass
 class Results:
     """Makes a result out of the first `count` outputs of a graph."""
 
     pattern: Pattern
     count: int
+    added: Sequence[Addition] = ()
 
     @property
     def places(self) -> range:
@@ -210,6 +249,11 @@ class Arguments(NamedTuple):
 
     tensors: list[Any]
     places: dict[int, Place]
+    containers: list[Any]  # the mappings and objects, in the order of the patterns
+
+    def place(self, container: int, key: Any) -> Place:
+        owner = self.containers[container]
+        return Place(owner, key, not isinstance(owner, Mapping))
 
 
 @dataclass
@@ -240,7 +284,7 @@ class Signature:
         for name in given:
             if name not in self.patterns:
                 raise self._wrong_call(f"`{name}` is not one of them")
-        found = Arguments([None] * self.count, {})
+        found = Arguments([None] * self.count, {}, [])
         for name, pattern in self.patterns.items():
             if name not in given:
                 raise self._wrong_call(f"`{name}` is missing")
@@ -260,6 +304,8 @@ def require_order(ordered: Sequence[str], kwargs: dict[str, Any]) -> None:
 
 def _match(pattern: Pattern, value: Any, path: str, place: Place | None, found: Arguments) -> None:
     if isinstance(pattern, Slot):
+        if pattern.scalar and not isinstance(value, torch.Tensor):
+            value = pattern.scalar.as_tensor(value, path)
         if not isinstance(value, torch.Tensor):
             raise _mismatch(path, "a tensor", value)
         found.tensors[pattern.number] = value
@@ -276,7 +322,8 @@ def _match(pattern: Pattern, value: Any, path: str, place: Place | None, found: 
     else:
         parts = pattern.items or pattern.attributes
         is_mapping = isinstance(value, Mapping)
-        entries = value if is_mapping else attributes_of(value)
+        entries = entries_of(value)
+        found.containers.append(value)
         if entries.keys() != parts.keys() or not (is_mapping or _kind_of(value) == "object"):
             raise _mismatch(path, f"a mapping or an object with exactly {', '.join(map(repr, parts))}", value)
         if pattern.is_ordered and list(entries) != list(parts):

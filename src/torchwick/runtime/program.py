@@ -92,7 +92,7 @@ class Variant:
         pairs = enumerate(zip(arguments.tensors, inputs), len(constants))
         copied = {position: pair for position, pair in pairs if pair[0] is not pair[1]}
         self.graph._require_apart((*constants, *arguments.tensors), self._written if copied else self.graph._written)
-        result = self.graph._apply(self.compiled, constants, inputs, arguments.places)
+        result = self.graph._apply(self.compiled, constants, inputs, arguments)
         for position, (given, used) in copied.items():
             if position in self._written:
                 primitives.write_back(given, used)

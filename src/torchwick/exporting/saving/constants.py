@@ -61,7 +61,9 @@ def decoded_atom(data: Any) -> Any:
 
 def encoded_pattern(pattern: Pattern, path: str) -> Any:
     if isinstance(pattern, Slot):
-        return {"slot": pattern.number}
+        scalar = pattern.scalar
+        number = {"number": scalar.kind.__name__, "least": scalar.least, "most": scalar.most} if scalar else {}
+        return {"slot": pattern.number, **number}
     if isinstance(pattern, Fixed):
         try:
             return {"fixed": encoded_atom(pattern.value)}
@@ -75,7 +77,7 @@ def encoded_pattern(pattern: Pattern, path: str) -> Any:
 
 def decoded_pattern(data: Any, slots: int, depth: int = 0) -> Pattern:
     if "slot" in of_type(dict, data):
-        return Slot(pick(range(slots), data["slot"]))
+        return Slot(pick(range(slots), data["slot"]), _decoded_scalar(data) if "number" in data else None)
     if "fixed" in data:
         return Fixed(decoded_atom(data["fixed"]))
     need(depth < patterns.DEEPEST, f"an argument or a result nests more than {patterns.DEEPEST} deep")
@@ -91,6 +93,13 @@ def decoded_pattern(data: Any, slots: int, depth: int = 0) -> Pattern:
     need(branch.kind == "mapping" or repr(list(branch.items)) == repr(list(keys)), "a container has the wrong keys")
     branch.cls = _present_class(branch)
     return branch
+
+
+def _decoded_scalar(data: dict[str, Any]) -> patterns.Scalar:
+    bounds = data.get("least"), data.get("most")
+    is_valid = data["number"] in ("int", "float") and all(type(end) in (int, float, type(None)) for end in bounds)
+    need(is_valid, "an argument is a number of an unknown kind")
+    return patterns.Scalar(int if data["number"] == "int" else float, *bounds)
 
 
 def is_name(name: str) -> bool:

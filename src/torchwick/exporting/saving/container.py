@@ -17,7 +17,7 @@ import torch
 from torchwick.exporting.saving import files
 from torchwick.exporting.saving.reading import Malformed, field, need, parsed, shown, sizes
 
-VERSION = 1
+VERSION = 2  # each has only added to the one before
 LARGEST_HEADER, LARGEST_PROGRAM = 2**24, 2**26  # bytes of JSON
 
 PROGRAM, CHECKSUM = "torchwick.program", "torchwick.crc32"
@@ -136,7 +136,7 @@ def _read_header(file: BinaryIO) -> tuple[bytes, Entries, int]:
 
 def _require_version(metadata: Any) -> None:
     need(type(metadata) is dict and metadata.get("format") == "torchwick", "it is not a torchwick program")
-    if (version := field(metadata, "version", str)) != str(VERSION):
+    if (version := field(metadata, "version", str)) not in map(str, range(1, VERSION + 1)):
         raise Malformed(f"it has format version {shown(version)}, and a newer torchwick is needed to read that")
 
 

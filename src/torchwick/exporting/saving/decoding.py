@@ -15,7 +15,7 @@ from torchwick.exporting.saving import reading
 from torchwick.exporting.saving.checking import TypeChecker
 from torchwick.exporting.saving.constants import decoded_atom, named
 from torchwick.exporting.saving.expressions import NumberReader
-from torchwick.exporting.saving.operators import operator_named, require_arguments, with_preconditions
+from torchwick.exporting.saving.operators import Allowed, operator_named, require_arguments, with_preconditions
 from torchwick.exporting.saving.reading import field, need, of_type, pick
 from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ir.regions import Cond, ControlFlow, CustomBackward, GrowingLoop, Scan, WhileLoop
@@ -31,8 +31,8 @@ _ROLES = {kind.name: kind.roles for kind in (Cond, WhileLoop, GrowingLoop, Scan,
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default, aten.is_same_size.default)
 
 
-def decoded_graph(record: Any, constants: Sequence[torch.Tensor]) -> Graph:
-    return _Reader(record).graph(field(record, "graph", dict), constants, depth=0)
+def decoded_graph(record: Any, constants: Sequence[torch.Tensor], allowed: Allowed) -> Graph:
+    return _Reader(record, allowed).graph(field(record, "graph", dict), constants, depth=0)
 
 
 @functools.lru_cache(4096)
@@ -60,7 +60,8 @@ class _Body:
 
 
 class _Reader:
-    def __init__(self, record: Any) -> None:
+    def __init__(self, record: Any, allowed: Allowed) -> None:
+        self._allowed = allowed
         self._numbers = NumberReader(field(record, "numbers", list))
         self._types = list(map(self._type, field(record, "types", list)))
         self._checker = TypeChecker()
@@ -155,7 +156,7 @@ class _Reader:
             op = primitives.expect
             args = (self._argument(record.get("value"), _Body(Graph())), read, *args)
         else:
-            require_arguments(op := operator_named(name), args, kwargs)
+            require_arguments(op := operator_named(name, self._allowed), args, kwargs)
             self._checker.check_call(op, args, kwargs, result)
         grad_enabled = not field(record, "no_grad", bool, False)
         return Node(op, args, kwargs, result, grad_enabled, _location(field(record, "at", str, "")))

@@ -11,7 +11,7 @@ from torchwick.dispatch import seeding
 from torchwick.errors import Location
 from torchwick.exporting.saving.constants import encoded_atom
 from torchwick.exporting.saving.expressions import NumberWriter
-from torchwick.exporting.saving.operators import operator_named
+from torchwick.exporting.saving.operators import ANY_REGISTERED, operator_named
 from torchwick.exporting.saving.reading import Malformed, need
 from torchwick.ir.graph import Graph, Node, Value
 from torchwick.ir.regions import Cond, ControlFlow, CustomBackward, Scan
@@ -87,7 +87,10 @@ class _Writer:
         elif isinstance(node.regions, Scan):
             record |= {"carried": node.regions.carried, "parameters": node.regions.parameters}
         elif not isinstance(node.regions, ControlFlow):
-            need(operator_named(str(op)) is op, f"it uses the operator `{op}`, which is defined in Python")
+            need(
+                operator_named(str(op), ANY_REGISTERED) is op,
+                f"it uses the operator `{op}`, which is defined in Python",
+            )
         record["args"] = [self._argument(argument, values) for argument in args]
         optional = {
             "kwargs": {name: self._argument(argument, values) for name, argument in node.kwargs.items()},

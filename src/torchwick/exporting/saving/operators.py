@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torchwick.dispatch import checks
 from torchwick.dispatch.dynamic_linear import dynamic_linear
 from torchwick.dispatch.schema import behaviour
 from torchwick.exporting.saving.constants import is_name
-from torchwick.exporting.saving.reading import Malformed, shown
+from torchwick.exporting.saving.reading import Malformed, Refused, shown
 from torchwick.host import torch_private
 from torchwick.ir.graph import Graph, Node, Value
 from torchwick.ir.symbolic import example_of
@@ -20,6 +21,7 @@ from torchwick.ops.quantized import quantized_product
 from torchwick.ops.table import aten
 from torchwick.runtime.fitting import with_strides
 
+_NOT_CUSTOM = "aten", "prim", "prims", "c10d", "_c10d_functional", "quantized", "torchwick"
 # Each computes on tensors in memory, and nothing else. The in-place form of each is allowed too.
 _ATEN = frozenset(
     """
@@ -122,11 +124,31 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def operator_named(name: str) -> Any:
-    found = _found(name) if len(name) < 100 else None
+Allowed = Container[str] | None  # the qualified names of the `torch.library` ops that may be used
+ANY_REGISTERED: Allowed = None
+
+
+def operator_named(name: str, allowed: Allowed = ()) -> Any:
+    found = (_found(name) or _custom(name, allowed)) if len(name) < 100 else None
     if found is None:
         raise Malformed(f"it uses the operator {name[:100]!r}, which is not among those that a file may hold")
     return found
+
+
+def _custom(name: str, allowed: Allowed) -> Any:
+    parts = name.split(".")
+    if len(parts) != 3 or not all(map(is_name, parts)) or parts[0] in _NOT_CUSTOM:
+        return None
+    space, packet, overload = parts
+    qualified = f"{space}::{packet}"
+    if allowed is not None and qualified not in allowed:
+        raise Refused(
+            f"it calls the custom operator `{qualified}`", f"If you trust it, pass allow_ops=[{qualified!r}]."
+        )
+    op = getattr(getattr(getattr(torch.ops, space), packet, None), overload, None)
+    if type(op) is not torch_private.OpOverload:
+        raise Refused(f"its operator `{qualified}` is not registered", "Import the module that defines it first.")
+    return op
 
 
 @functools.lru_cache(4096)

@@ -7,6 +7,7 @@ from typing import Any
 from torchwick.errors import Error
 from torchwick.exporting.saving.decoding import decoded_graph
 from torchwick.exporting.saving.encoding import encoded_graph
+from torchwick.exporting.saving.operators import ANY_REGISTERED
 from torchwick.exporting.saving.programs import results_of, signature_of
 from torchwick.exporting.saving.reading import Malformed
 from torchwick.runtime.graph import Graph
@@ -23,7 +24,7 @@ def reduced(graph: Graph) -> Any:
 
 
 def _restored(record: Any, constants: Any, names: list[str], rest: Any) -> Graph:
-    graph = decoded_graph(record, constants)
+    graph = decoded_graph(record, constants, ANY_REGISTERED)  # a pickle can run anything
     for value, name in zip((*graph.inputs, *graph.constants), names):
         value.name = name
     return Graph(graph, *rest)

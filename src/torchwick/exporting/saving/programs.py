@@ -8,16 +8,27 @@ from typing import Any
 import torch
 
 from torchwick.exporting.saving import weights
-from torchwick.exporting.saving.constants import decoded_pattern, encoded_pattern
+from torchwick.exporting.saving.constants import decoded_atom, decoded_pattern, encoded_atom, encoded_pattern
 from torchwick.exporting.saving.decoding import decoded_graph
 from torchwick.exporting.saving.encoding import encoded_graph
-from torchwick.exporting.saving.operators import with_preconditions
+from torchwick.exporting.saving.operators import Allowed, with_preconditions
 from torchwick.exporting.saving.reading import field, names, need, of_type, pick, shown, size
 from torchwick.ir import graph as ir
 from torchwick.runtime.fitting import Limit
 from torchwick.runtime.graph import Graph, Replay
 from torchwick.runtime.nesting import Nesting
-from torchwick.runtime.patterns import Blank, Pattern, Results, Signature, Slot, mappings_in, pattern_of, tips
+from torchwick.runtime.patterns import (
+    Addition,
+    Blank,
+    Pattern,
+    Results,
+    Signature,
+    Slot,
+    containers_in,
+    mappings_in,
+    pattern_of,
+    tips,
+)
 from torchwick.runtime.program import Method, Program, Variant, is_method_name, state_of
 
 MOST_VARIANTS = 64
@@ -53,6 +64,7 @@ def _encoded_variant(program: Program, variant: Variant, table: weights.TensorTa
         "written": list(graph._written),
         "replaced": [list(pair) for pair in graph._replaced.items()],
         "frozen": list(variant.frozen),
+        "added": [[place, encoded_atom(key), encoded_pattern(part, repr(key))] for place, key, part in graph._added],
     }
 
 
@@ -82,7 +94,7 @@ def _patterns_of(nesting: Nesting, are_tensors: list[bool], parts_of: Any) -> di
     return {name: pattern_of(part, lambda leaf: slots.get(id(leaf))) for name, part in parts.items()}
 
 
-def decoded_program(document: dict[str, Any], stored: dict[str, torch.Tensor]) -> Program:
+def decoded_program(document: dict[str, Any], stored: dict[str, torch.Tensor], allowed: Allowed) -> Program:
     tensors = weights.decoded_tensors(field(document, "tensors", list), stored)
     root = weights.decoded_modules(field(document, "modules", list), tensors)
     records = field(document, "methods", dict)
@@ -90,15 +102,19 @@ def decoded_program(document: dict[str, Any], stored: dict[str, torch.Tensor]) -
     need(records, "it has no methods")
     for name in records:
         need(is_method_name(name), f"a method cannot be named {shown(name)}")
-    return Program(root, {name: _decoded_method(record, tensors, state) for name, record in records.items()})
+    return Program(root, {name: _decoded_method(record, tensors, state, allowed) for name, record in records.items()})
 
 
-def _decoded_method(record: Any, tensors: list[torch.Tensor], state: dict[str, torch.Tensor]) -> Method:
+def _decoded_method(
+    record: Any, tensors: list[torch.Tensor], state: dict[str, torch.Tensor], allowed: Allowed
+) -> Method:
     listed = field(record, "variants", list)
     need(0 < len(listed) <= MOST_VARIANTS, f"a method must have from 1 to {MOST_VARIANTS} graphs")
     in_place = field(record, "in_place", dict, {})
     listed = [*listed, in_place] if in_place else listed
-    graphs = [decoded_graph(each, [pick(tensors, n) for n in field(each, "constants", list)]) for each in listed]
+    graphs = [
+        decoded_graph(each, [pick(tensors, n) for n in field(each, "constants", list)], allowed) for each in listed
+    ]
     kinds = [[(value.type.dtype, value.type.ndim) for value in graph.inputs] for graph in graphs]
     need(all(each == kinds[0] for each in kinds), "the graphs of a method take different inputs")
     count = len(kinds[0])
@@ -132,7 +148,13 @@ def _decoded_variant(record: Any, graph: ir.Graph, signature: Signature, state: 
     need(count >= 0, "a graph lacks the outputs that it writes back")
     pairs = field(record, "replaced", list)
     replaced = {pick(range(signature.count), position): pick(range(count), output) for position, output in pairs}
-    results = Results(decoded_pattern(record.get("result"), count), count)
+    containers = range(sum(map(containers_in, signature.patterns.values())))
+    added = [
+        Addition(pick(containers, container), decoded_atom(key), decoded_pattern(part, count))
+        for container, key, part in field(record, "added", list, [])
+    ]
+    need(not any(type(each.key) is str and each.key.startswith("__") for each in added), "it adds a special attribute")
+    results = Results(decoded_pattern(record.get("result"), count), count, added)
     public = Graph(graph, signature, results, [], written, replaced)
     public._replay = Replay(with_preconditions(graph))
     return Variant.of(public, state, frozen)

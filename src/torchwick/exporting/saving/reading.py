@@ -22,6 +22,16 @@ _REQUIRED: Any = object()
 class Malformed(Exception):
     """A program is outside the format. `load` and `save` each say so in their own words."""
 
+    remedy = "Copy it again, or save the program again."
+
+
+class Refused(Malformed):
+    """The file is sound, but this process may not or cannot run it."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
 
 def need(holds: object, problem: str) -> None:
     if not holds:

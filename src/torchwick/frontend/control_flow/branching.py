@@ -15,7 +15,7 @@ from torchwick.errors import BranchMismatch, NeedsData, Unsupported
 from torchwick.frontend.bytecode.decoder import decode
 from torchwick.frontend.control_flow import purity
 from torchwick.frontend.control_flow.interface import PathRunner
-from torchwick.frontend.control_flow.looping import Exit, as_loop
+from torchwick.frontend.control_flow.looping import Exit, as_loop, twin_in_a_loop
 from torchwick.frontend.control_flow.paths import (
     TANGLED,
     NonTensor,
@@ -53,35 +53,44 @@ def branch(vm: PathRunner, frame: Frame, test: FakeTensor, targets: dict[bool, i
 
 
 def _merge(vm: PathRunner, frame: Frame, test: FakeTensor, targets: dict[bool, int]) -> bool:
+    if (frame.code, frame.position) in vm.plan.findings.entered_as_loops and (twin := twin_in_a_loop(frame, targets)):
+        frame.position, targets = twin[0] + 1, twin[1]
     flow = flow_in(frame)
     here = frame.position - 1
     join = flow.join(here)
     looping = [truth for truth, target in targets.items() if here in flow.reachable([target], [here, join])]
     try:
         if len(looping) != 1:
-            sides = {truth: Exit(end, frame.stack) for truth, end in targets.items()}
-            return _as_cond_that_may_wait(vm, frame, test, sides, join)
+            return _as_cond_or_otherwise(vm, frame, test, targets, join)
         fork = as_loop(vm, frame, test, looping[0], targets, join)
         return fork is not None and _as_cond(vm, frame, *fork, join)
     except BranchMismatch as mismatch:
         raise NeedsData("a branch whose sides differ in more than tensors and numbers") from mismatch
 
 
-def _as_cond_that_may_wait(
-    vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, Exit], join: int | None
+def _as_cond_or_otherwise(
+    vm: PathRunner, frame: Frame, test: FakeTensor, targets: dict[bool, int], join: int | None
 ) -> bool:
-    """An exported program has no breaks. So if the paths differ where they meet, each goes on to the function's end."""
-    here, findings = frame.position - 1, vm.plan.findings
-    if (frame.code, here) in findings.joined_at_return:
+    """If the paths differ too much where they meet, the next attempt has two other ways.
+
+    The first test of a `while` becomes that of the loop, which can carry more than a branch. And since an exported
+    program has no breaks, there each path goes on to the function's end.
+    """
+    place, findings = (frame.code, frame.position), vm.plan.findings
+    sides = {truth: Exit(end, frame.stack) for truth, end in targets.items()}
+    if place in findings.joined_at_return:
         return _as_cond(vm, frame, test, sides, None)
     try:
         return _as_cond(vm, frame, test, sides, join)
     except (Unsupported, BranchMismatch):
         is_whole_function = frame.program == decode(frame.code) and frame.generator is None
-        comes_once = here not in flow_in(frame).reachable([side.position for side in sides.values()], [])
-        if not (vm.plan.is_exported and join is not None and is_whole_function and comes_once):
+        comes_once = frame.position - 1 not in flow_in(frame).reachable(list(targets.values()), [])
+        if place not in findings.entered_as_loops and twin_in_a_loop(frame, targets):
+            findings.entered_as_loops.add(place)
+        elif vm.plan.is_exported and join is not None and is_whole_function and comes_once:
+            findings.joined_at_return.add(place)
+        else:
             raise
-        findings.joined_at_return.add((frame.code, here))
         raise Retry from None
 
 
@@ -92,6 +101,7 @@ def _as_cond(vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, E
     branching = dataclasses.replace(frame, program=patched(frame.program, {here: TANGLED, join: ("arrive", None)}))
     stored = flow.stored_in(flow.reachable([side.position for side in sides.values()], [join]))
     names = [] if join is None else sorted(stored & flow.live(join))
+    cells = *frame.code.co_cellvars, *frame.code.co_freevars
     stacks: dict[bool, list[bool]] = {}  # which slots each path left alone
     endings: dict[bool, tuple[list[Any], Any]] = {}
     merged: dict[int, type] = {}  # the leaves that are numbers, and differ
@@ -106,8 +116,9 @@ def _as_cond(vm: PathRunner, frame: Frame, test: FakeTensor, sides: dict[bool, E
             kept = list(map(all, zip(*stacks.values())))
             state = [path.locals.get(name, MISSING) for name in names], [v for v, k in zip(stack, kept) if not k]
             leaves, structure = endings[truth] = flatten(state, lambda part: is_whole(vm, part, before.ids))
-            if join is None:  # what only this frame could reach ends with it
-                before.restore_but(ids_from(vm, purity.with_effects(vm, [state, *held_by_callers(vm)])))
+            # What the program cannot reach any more may have changed.
+            later = [] if join is None else [path.locals.get(name) for name in (*flow.live(join), *cells)]
+            before.restore_but(ids_from(vm, purity.with_effects(vm, [state, stack, later, held_by_callers(vm)])))
         parts = [as_tensor(leaf) if place in merged else leaf for place, leaf in enumerate(leaves)]
         return (
             (repr(structure), layouts_of(vm, parts)),

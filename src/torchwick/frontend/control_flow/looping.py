@@ -22,6 +22,7 @@ from torchwick.frontend.control_flow.carrying import Carried, Revised
 from torchwick.frontend.control_flow.interface import PathRunner
 from torchwick.frontend.control_flow.paths import (
     TANGLED,
+    as_tensor,
     assign,
     flow_in,
     live_variables,
@@ -68,7 +69,13 @@ class _Pass:
         ways_out = [end for end in ways_out if not frame.program.only_raises_from(end)]
         others = [end for end in ways_out if _destination(frame, end) != _destination(frame, self.own.position)]
         counted = _counted_by(vm, frame, cycle)
-        if counted:
+        # Where each pass comes by the test, that also looks ahead at the range. Then no pass stops halfway.
+        self._range = counted[1] if counted and counted[0] not in flow.reachable([counted[0] + 1], [here]) else None
+        if self._range is not None:
+            self.other = Exit(targets[stays], [*frame.stack[:-1], iter(range(0))])
+            self.hidden[_COUNTER] = self._range.start
+            self.reached_other = True
+        elif counted:
             op, end = frame.program.instructions[counted[0]]
             self.other = Exit(end, frame.stack[:-1] if op == "next_or_pop" else [*frame.stack, MISSING])
             self.hidden[_COUNTER] = counted[1].start
@@ -107,7 +114,7 @@ class _Pass:
         counter = "load_local", _COUNTER
         test = counter, ("constant", rest.stop), ("compare", "lt" if rest.step > 0 else "gt"), ("jump_if_false", leave)
         advance = counter, ("constant", rest.step), ("binary", "add"), ("store_local", _COUNTER)
-        return self._added(*test, counter, *advance, ("jump", head + 1))
+        return self._added(*(test if self._range is None else ()), counter, *advance, ("jump", head + 1))
 
     def _note_other(self, path: Frame) -> None:
         self.reached_other = True
@@ -119,10 +126,24 @@ class _Pass:
         test = test.test if truths.is_truth(test) else test
         if type(test) not in (FakeTensor, bool):
             raise Unsupported("a loop on a tensor changes the kind of what it tests")
-        path.stack.append(tensors.recorded(self._vm, _goes_on, test, self._stays))
+        path.stack.append(self.goes_on(test, path.locals))
+
+    def goes_on(self, test: Any, variables: dict[str, Any]) -> Any:
+        """Also notes among the variables whether it is the range that ends the loop."""
+        stays = tensors.recorded(self._vm, _is_as, test, self._stays)
+        if (rest := self._range) is None:
+            return stays
+
+        def look_ahead() -> tuple[torch.Tensor, torch.Tensor]:
+            counter = as_tensor(variables[_COUNTER])
+            has_more = counter < rest.stop if rest.step > 0 else counter > rest.stop
+            return stays & has_more, stays & ~has_more
+
+        stays, variables[_LEFT_OTHERWISE] = tensors.recorded(self._vm, look_ahead)
+        return stays
 
 
-def _goes_on(test: Any, stays: bool) -> torch.Tensor:
+def _is_as(test: Any, stays: bool) -> torch.Tensor:
     if type(test) is bool:
         return torch.full((), test == stays)
     return (test.bool() if stays else test.logical_not()).reshape(())  # type: ignore[no-any-return]
@@ -131,6 +152,28 @@ def _goes_on(test: Any, stays: bool) -> torch.Tensor:
 def _destination(frame: Frame, position: int) -> int:
     op, target = frame.program.instructions[position]
     return _destination(frame, target) if op == "jump" and target > position else position
+
+
+def twin_in_a_loop(frame: Frame, targets: dict[bool, int]) -> tuple[int, dict[bool, int]] | None:
+    """Up to Python 3.13, `while` has its test once before the loop, and again at its end. Gives that one's jump."""
+    steps, flow = frame.program.instructions, flow_in(frame)
+    wanted = [_outcome(frame, targets[truth]) for truth in (True, False)]
+    for place in sorted(flow.reachable(list(targets.values()), [])):
+        op, target = steps[place]
+        if op.startswith("jump_if") and place > frame.position:
+            own = {op == "jump_if_true": target, op != "jump_if_true": place + 1}
+            if [_outcome(frame, own[truth]) for truth in (True, False)] == wanted:
+                return place, own
+    return None
+
+
+def _outcome(frame: Frame, position: int) -> Any:
+    """Equal for places from which the same follows. CPython copies a short way out."""
+    steps = frame.program.instructions
+    while steps[position][0] == "jump" and steps[position][1] != position:
+        position = steps[position][1]
+    ending = list(itertools.takewhile(lambda step: step[0] in ("load_local", "constant"), steps[position:]))
+    return repr(ending) if steps[position + len(ending)][0] == "finish" else position
 
 
 def _counted_by(vm: PathRunner, frame: Frame, cycle: set[int]) -> tuple[int, range] | None:
@@ -167,6 +210,7 @@ def as_loop(
     """Without a fork, the frame is left after the loop."""
     one = _Pass(vm, frame, stays, targets, join)
     variables = live_variables(frame) | one.hidden
+    starts = one.goes_on(test, variables)
     names = [*one.names, *one.hidden]
     looping = dataclasses.replace(frame, program=one.program, flow=Flow(frame.code, one.program))
 
@@ -188,7 +232,7 @@ def as_loop(
         return carried.packed(goes_on, following)
 
     def run() -> tuple[Any, ...]:
-        start = carried.packed(_goes_on(test, stays))
+        start = carried.packed(starts)
         if (growth := carried.growth) is None:
             return None, *while_loop(lambda goes_on, *_: goes_on, functools.partial(body, None), start)
         end = growing_loop(body, start, growth)

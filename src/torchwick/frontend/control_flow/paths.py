@@ -67,8 +67,10 @@ def layouts_of(vm: PathRunner, parts: list[Any]) -> str:
 
 
 def _layout(vm: PathRunner, type: TensorType) -> Any:
+    if type.is_contiguous:
+        return True
     if vm.tracing.has_grown(type):  # its example means nothing
-        return type.is_contiguous or type.order
+        return type.order
     example = type.map_sizes(example_of)
     return [step for size, step in zip(example.shape, example.strides) if size > 1]
 

@@ -20,6 +20,7 @@ class Findings:
     needs_winners: bool = False  # the result of a `min` or `max` is used for more than arithmetic
     decided_truths: set[Any] = field(default_factory=set)  # the lines whose `bool` of a tensor is needed in Python
     refused_branch: Unsupported | None = None  # why the first of those was, if it was for a branch
+    entered_as_loops: set[Any] = field(default_factory=set)  # the tests before a `while` that could not be a branch
     joined_at_return: set[Any] = field(default_factory=set)  # the branches whose paths differ where they first meet
     repeats_calls: bool = True  # until the ops of one have gone otherwise than before
     runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`

@@ -29,6 +29,8 @@ _PURE_MODULES = ("math", "math.integer", "cmath", "unicodedata")
 
 def call_native(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resumable: bool) -> Any:
     if tensors.is_operator(function):
+        if function is torch.Tensor.item and len(args) == 1 and truths.would_be_one(vm, args[0]):
+            return truths.truth_of(vm, args[0])
         if truths.fills_with_one(function.__name__, args):
             return truths.filled(vm, function, args, kwargs)
         args = extremes.as_operands(vm, function.__name__, args)

@@ -15,7 +15,16 @@ from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.plain import by_value
 from torchwick.frontend.objects.shadows import CONTAINERS, container_kind
-from torchwick.frontend.values import ATOM_TYPES, MISSING, NATIVE_METHOD_TYPES, Choice, Counted, Raised, natively
+from torchwick.frontend.values import (
+    ATOM_TYPES,
+    MISSING,
+    NATIVE_METHOD_TYPES,
+    Choice,
+    Counted,
+    LazyString,
+    Raised,
+    natively,
+)
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 
@@ -80,6 +89,8 @@ def _would_decline(method: Any, other: Any) -> bool:
 
 def binary(vm: ObjectSpace, name: str, left: Any, right: Any, in_place: bool = False) -> Any:
     vm.heap.note_use(left, right)
+    if name == "add" and LazyString in (kinds := {type(left), type(right)}) and kinds <= {LazyString, str}:
+        return LazyString(operator.add, left, right)
     if type(left) is Choice or type(right) is Choice:
         return extremes.operate(vm, name, left, right, in_place)
     if numbers.is_dynamic(left) or numbers.is_dynamic(right):

@@ -34,6 +34,11 @@ def can_wait(vm: ObjectSpace) -> bool:
     return vm.is_in_subgraph or (vm.plan.is_exported and vm.user_location() not in vm.plan.findings.decided_truths)
 
 
+def would_be_one(vm: ObjectSpace, tensor: Any) -> bool:
+    """For the `item` of a tensor."""
+    return is_undecided(tensor) and tensor.dtype == torch.bool and can_wait(vm)
+
+
 def truth_of(vm: ObjectSpace, value: Any) -> Any:
     """What `bool` gives."""
     if is_truth(value):

@@ -157,18 +157,19 @@ SCENARIOS = {
 }
 
 
-def main(rank, store):
+def main(rank, count, store, scenarios=SCENARIOS):
     torch.set_num_threads(1)
     warnings.simplefilter("error", torchwick.TraceWarning)
     timeout = datetime.timedelta(seconds=30)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=int(rank))
-    for name, run in SCENARIOS.items():
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=int(count), rank=int(rank))
+    for name, run in scenarios.items():
         try:
             run()
             failure = None
         except Exception:
             failure = traceback.format_exc()
         print(json.dumps([name, failure]), flush=True)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -12,6 +12,7 @@ from torchwick.autograd.backward import Joint, View
 from torchwick.autograd.nodes import Backward, BackwardCompiler
 from torchwick.autograd.replay import ForwardReplay, SavedCall
 from torchwick.autograd.splitting import SplitGraphs, split
+from torchwick.dispatch import collectives
 from torchwick.dispatch.aliasing import owners
 from torchwick.ir.graph import Graph
 from torchwick.passes.lowering import lower
@@ -64,7 +65,11 @@ class Differentiable:
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         call = SavedCall(self._replay, args)
-        outputs = self._forward(*args)
+        if self._replay.has_collectives:
+            with collectives.logged_in(call.exchanged):
+                outputs = self._forward(*args)
+        else:
+            outputs = self._forward(*args)
         tensors: list[Any] = [*args[: self._inputs], *[None] * (self._count - self._inputs), *outputs]
         for place, result in zip(self._results, outputs):
             tensors[place] = result

@@ -15,6 +15,7 @@ from torchwick.autograd.graph import Edge, edge_of, reachable, rerouted
 from torchwick.autograd.operands import has_its_memory, require_memory
 from torchwick.autograd.regions import behind_one_node
 from torchwick.autograd.segments import Segment, segments
+from torchwick.dispatch import collectives
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.randomness import RandomState, draws_in
 from torchwick.dispatch.replay import Runner, replay_captured
@@ -37,6 +38,7 @@ class ForwardReplay:
         self.views = [view.place for view in joint.views]
         self.written = [graph.inputs.index(value) for value in written_inputs(graph)]
         self.draws = draws_in(graph)
+        self.has_collectives = collectives.are_in(graph)
 
     @functools.cached_property
     def run(self) -> Runner:
@@ -62,6 +64,7 @@ class SavedCall:
         self._args = args
         self._grad_enabled = torch.is_grad_enabled()
         self.written = replay.written
+        self.exchanged: list[collectives.Results] = []  # what its collectives gave, since they cannot run again
         self._random_state = None if replay.draws is None else RandomState.used_by(replay.draws)
         self.snapshots = [tensor.detach() for tensor in args[: len(replay.tracked)]]
         self._starts = self.snapshots.copy() if replay.written else self.snapshots
@@ -99,7 +102,11 @@ class SavedCall:
         present = RandomState.used_by(replay.draws or ())
         try:
             (self._random_state or present).restore()
-            with torch.set_grad_enabled(self._grad_enabled), torch_private.autocast_disabled():
+            with (
+                torch.set_grad_enabled(self._grad_enabled),
+                torch_private.autocast_disabled(),
+                collectives.answered_from(self.exchanged),
+            ):
                 results = replay.run(*inputs, *self._args[len(inputs) :])
         finally:
             present.restore()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchwick.dispatch import devices
+from torchwick.dispatch.collectives import require_first_order
 from torchwick.dispatch.dispatcher import Dispatcher, Route
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.handler import Args, Kwargs
@@ -192,7 +193,7 @@ def types_without_rule(call: Call, frugal: bool) -> Any:
     op, args, _ = call
     if op is primitives.random_state:
         return TensorType.of(primitives.random_state.run())
-    if op is primitives.expect or op is primitives.set_random_state:
+    if op in (primitives.expect, primitives.set_random_state, require_first_order):
         return None
     masks = any(type.dtype in (torch.bool, torch.uint8) for type in leaves(TensorType, args[1:]))
     if behaviour(op).reads_values and not is_custom(op) and (op is not aten.index.Tensor or masks):

@@ -17,13 +17,11 @@ from torchwick.host import torch_private
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "MISSING"})()
 
 # Immutable, and guarded by value.
-ATOM_TYPES = frozenset(
-    [
-        *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, float, complex, str, bytes, range),
-        *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-        *(numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64, re.Pattern),
-    ]
-)
+ATOM_TYPES: set[type] = {  # a library's own values join them when it is imported
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, int, float, complex, str, bytes, range),
+    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+    *(numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64, re.Pattern),
+}
 NATIVE_METHOD_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 FIELD_TYPES = (types.GetSetDescriptorType, types.MemberDescriptorType)
 

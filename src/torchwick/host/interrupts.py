@@ -19,7 +19,8 @@ _holds: list[Held] = []  # the main thread's, innermost last
 
 
 class Interrupted(BaseException):
-    """What a handler raised inside a graph or a compile. Being wrapped keeps it from passing for their own failure."""
+    """What a handler raised inside a graph or a compile, or a graph after a collective. Being wrapped keeps it from
+    passing for a failure after which the call runs again."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

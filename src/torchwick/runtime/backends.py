@@ -15,7 +15,7 @@ from torchwick.autograd.differentiable import Differentiable
 from torchwick.autograd.nodes import BackwardCompiler
 from torchwick.autograd.rematerialisation import rematerialised
 from torchwick.control_flow.operators import ControlFlowOp
-from torchwick.dispatch import schema
+from torchwick.dispatch import collectives, schema
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.early_writes import written
 from torchwick.dispatch.inference import is_covered
@@ -41,7 +41,12 @@ from torchwick.runtime.faults import NOT_FAULTS, Faults
 
 logger = logging.getLogger("torchwick")
 
+_TO_INDUCTOR = "To hand them to Inductor, pass backend=lambda module, inputs: torch.compile(module)."
 _NOT_WORK = (primitives.check, primitives.assume, written, settle_ties, aten._local_scalar_dense.default)
+
+
+def _is_no_work(op: Any) -> bool:
+    return op in _NOT_WORK or op is collectives.require_first_order or type(op) is collectives.Collective
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Tally:
         for node in nodes:
             if getattr(node.op, "is_native", False):
                 self.kernels += node.op.kernel_count
-            elif not node.subgraphs and not schema.behaviour(node.op).is_view and node.op not in _NOT_WORK:
+            elif not (node.subgraphs or schema.behaviour(node.op).is_view or _is_no_work(node.op)):
                 self.fallbacks[str(node.op)] = None
 
 
@@ -76,7 +81,11 @@ def eager_backend(graph: Graph, tape: Tape | None, tally: Tally) -> Runner:
 def native_backend(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool = False) -> Runner:
     """A caller that says `may_append` must settle each run. See `llvm.appending`."""
     replay = functools.cache(lambda: eager_backend(graph, None, tally))
-    if _uses_another_device(graph):
+    if devices := _other_devices(graph):
+        for device in devices - {"meta"}:
+            tally.faults.warn_once(
+                "device", f"graphs on `{device}` are not optimised, and run on PyTorch's kernels", _TO_INDUCTOR
+            )
         return replay()
     run = _or_else(replay, lambda: _compile(graph, tape, tally, may_append), tally)
     written = [graph.inputs.index(value) for value in written_inputs(graph)]
@@ -88,10 +97,11 @@ def native_backend(graph: Graph, tape: Tape | None, tally: Tally, may_append: bo
     return lambda *args: (run if _can_write_last(args[:count], spans(*args[count:]), targets) else replay())(*args)
 
 
-def _uses_another_device(graph: Graph) -> bool:
+def _other_devices(graph: Graph) -> set[str]:
     """A module on the meta device that only lends its code to `functional_call` does not count."""
     elsewhere = {value for value in graph.inputs if value.type.device != CPU}
-    return bool(elsewhere) and any(not elsewhere.isdisjoint(node.inputs) for node in graph.nodes)
+    used = (value for node in graph.nodes for value in node.inputs) if elsewhere else ()
+    return {value.type.device.type for value in used if value in elsewhere}
 
 
 def _or_else(replay: Callable[[], Runner], compile: Callable[[], Runner], tally: Tally) -> Runner:
@@ -122,7 +132,8 @@ def _compile(graph: Graph, tape: Tape | None, tally: Tally, may_append: bool) ->
             return _compile_lowered(rematerialised(lowered) if has_backward else lowered, target, tally, may_append)
 
     def compile_part(part: Graph) -> Runner:
-        return _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally), tally)
+        run = _or_else(lambda: eager_backend(part, None, tally), lambda: _compile_lowered(part, target, tally), tally)
+        return collectives.committing(part, run)
 
     def note_fault(error: Exception) -> None:
         if isinstance(error, NOT_FAULTS):
@@ -244,6 +255,7 @@ def _can_write_last(tensors: Sequence[torch.Tensor], spans: Sequence[int], writt
 def as_transaction(graph: Graph, run: Runner, autocast: bool) -> Runner:
     """Completes a runner: a failure leaves the random streams alone, and autocast, already applied, is off."""
     draws = draws_in(graph)
+    run = collectives.committing(graph, run)
 
     def run_restoring(*args: Any) -> tuple[Any, ...]:
         state = RandomState.used_by(draws)

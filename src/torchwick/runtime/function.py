@@ -298,6 +298,8 @@ class Compiler:
         may_take_hints = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
         plan = CapturePlan(site.history, may_take_hints=may_take_hints, is_transformed=self.settings.is_transformed)
         plan = replace(plan, inlines_compiled=not self.settings.is_optional, is_native=self.settings.is_native)
+        runs_once = self.settings.backend in (native_backend, eager_backend) and not self.settings.foreign
+        plan = replace(plan, keeps_collectives=runs_once and not self.settings.is_transformed)
         carries_subclasses = may_break and self._idle_pieces < _MOST_IDLE_PIECES
         traces_wrappers = carries_subclasses or not may_break
         plan = replace(

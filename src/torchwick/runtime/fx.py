@@ -18,6 +18,7 @@ from torchwick.dispatch import schema
 from torchwick.dispatch.inference import is_covered
 from torchwick.errors import GuardFailed
 from torchwick.frontend.values import MISSING
+from torchwick.host import torch_private
 from torchwick.ir import symbolic
 from torchwick.ir.graph import Graph, Node, Value, leaves, map_leaves
 from torchwick.ir.regions import ControlFlow
@@ -60,6 +61,7 @@ def _named(name: str, function: Any) -> Any:
     def target(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    torch_private.hidden_from_dynamo(target)
     target.__name__ = target.__qualname__ = name.replace(".", "_")
     return target
 

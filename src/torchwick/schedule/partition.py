@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torchwick.dispatch.collectives import Collective
 from torchwick.dispatch.early_writes import written
 from torchwick.dispatch.inference import is_covered
 from torchwick.ir.graph import Graph, Node, Value, leaves
@@ -53,7 +54,8 @@ def split_graph(graph: Graph, roots: Roots) -> list[Node | Partition]:
             continue
         # A node that needs nothing from the open partition goes before it, and so does not cut it. But that
         # partition then keeps alive all that it reads of such nodes.
-        must_follow = node.op in (*WRITES, written) or any(roots[value] in pending for value in node.inputs)
+        commits = node.op in (*WRITES, written) or type(node.op) is Collective  # so every check must have passed
+        must_follow = commits or any(roots[value] in pending for value in node.inputs)
         if partition.nodes and (must_follow or held > _MOST_HELD_BYTES):
             steps.append(partition)
             partition = Partition()

@@ -35,6 +35,7 @@ from torchwick.frontend.values import (
     is_permanent,
     parts_of,
 )
+from torchwick.host import dtensor
 from torchwick.host.pysource import FunctionWriter, tuple_of
 from torchwick.ir.symint import from_torch
 
@@ -103,6 +104,8 @@ class SideEffects:
             return self._call(made.function, *made.args)
         if kind is Choice:
             value.demand()
+        if dtensor.is_dtensor(value):
+            return self._call(dtensor.rewrapped, dtensor.local_of(value), dtensor.spec_of(value))
         if issubclass(kind, FakeTensor | Output) or numbers.is_dynamic(value):
             self.outputs.append(value.tensor if kind is Output else from_torch(value))
             output = f"outputs[{len(self.outputs) - 1}]"

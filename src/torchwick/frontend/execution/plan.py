@@ -23,6 +23,7 @@ class CapturePlan:
     speculated: frozenset[int] = frozenset()  # the branches on a tensor, in order of arrival, that are not merged
     may_break: bool = False  # so a step that a graph could only repeat at a risk is left out of it
     inlines_compiled: bool = True  # or else a call of compiled code is a break
+    keeps_collectives: bool = False  # the back end runs the graph once for each call, and never for itself
     is_trial: bool = False  # nothing is kept but what the program reads and writes
     findings: Findings = field(default_factory=Findings)
     stop_at: int | None = None  # by the clock

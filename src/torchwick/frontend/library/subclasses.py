@@ -18,13 +18,14 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from torchwick.dispatch.fake_tensor import FakeTensor, is_tensor_subclass, is_wrapper_subclass
 from torchwick.dispatch.schema import behaviour, written_arguments
 from torchwick.errors import Unsupported
+from torchwick.frontend.library import sharded
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.objects import attributes, numbers, tensors
 from torchwick.frontend.objects.plain import snapshot
 from torchwick.frontend.torch_state.modes import WithBlock
 from torchwick.frontend.values import MISSING, Raised, UsesSubclass, name_of, natively
-from torchwick.host import torch_private
+from torchwick.host import dtensor, torch_private
 from torchwick.ir.graph import leaves
 from torchwick.ops.primitives import needs_autograd
 
@@ -42,8 +43,10 @@ def is_op_on_wrapper(vm: CallContext, function: Any, args: tuple[Any, ...], kwar
 
 def call_operator(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """With or without wrappers among the arguments."""
-    wrappers = _wrappers_among(vm, snapshot(vm, (args, kwargs), lambda value: value)) if vm.heap.wrappers else []
-    if not wrappers:
+    given = snapshot(vm, (args, kwargs), lambda value: value) if vm.heap.wrappers else ()
+    if sharded.takes(vm, function, given):
+        return sharded.call(vm, function, args, kwargs)
+    if not (wrappers := _wrappers_among(vm, given)):
         return tensors.call_operator(vm, function, *args, **kwargs)
     with _as_one_step(wrappers[0]):
         args, kwargs = tensors.operands(vm, function, args, kwargs, takes_wrappers=True)
@@ -61,6 +64,12 @@ def call_operator(vm: CallContext, function: Any, args: tuple[Any, ...], kwargs:
 def read_attribute(vm: CallContext, field: Any, instance: Any, *owner: Any) -> Any:
     if not is_tensor_subclass(type(instance)) or field.__objclass__ is not torch_private.TensorBase:
         return MISSING
+    if dtensor.is_dtensor(instance) and id(instance) in vm.heap.wrappers:
+        if field.__name__ in _METADATA:
+            return field.__get__(instance)
+        if field.__name__ in ("T", "mT"):
+            return sharded.call(vm, field.__get__, (instance,), {})
+        raise UsesSubclass(type(instance), f"the program reads its `{field.__name__}`")
     wrappers = _wrappers_among(vm, instance)
     with _as_one_step(instance):
         if overriding := _overriding(vm, wrappers):
@@ -84,7 +93,7 @@ def _is_frozen(wrapper: torch.Tensor) -> bool:
 
 
 def has_torch_function(vm: CallContext, values: Iterable[Any]) -> bool:
-    found = [value for value in values if is_tensor_subclass(type(value))]
+    found = [value for value in values if is_tensor_subclass(type(value)) and not dtensor.is_dtensor(value)]
     return bool(found and _overriding(vm, _wrappers_among(vm, found)))
 
 
@@ -99,7 +108,7 @@ def call_override(vm: CallContext, function: Any, relevant: Any, /, *args: Any, 
 def _wrappers_among(vm: CallContext, tree: Any) -> list[torch.Tensor]:
     found = [tensor for tensor in leaves(torch.Tensor, tree) if is_tensor_subclass(type(tensor))]
     for tensor in found:
-        if id(tensor) not in vm.heap.wrappers:
+        if id(tensor) not in vm.heap.wrappers or dtensor.is_dtensor(tensor):
             raise UsesSubclass(type(tensor))
     require_no_gradients(found)
     return found

@@ -41,9 +41,11 @@ from torchwick.frontend.values import (
     parts_of,
     sized_like,
 )
-from torchwick.host import torch_private
+from torchwick.host import dtensor, torch_private
 from torchwick.ir.symint import for_torch
 from torchwick.ir.types import TensorType
+
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 @dataclass(eq=False)
@@ -85,6 +87,7 @@ class Heap:
         self._is_transformed = plan.is_transformed
         self._carries_subclasses = plan.carries_subclasses
         self.traces_wrappers = plan.traces_wrappers and not plan.is_transformed
+        self.traces_dtensors = self.traces_wrappers and plan.keeps_collectives
         self.wrappers: dict[int, torch.Tensor] = {}  # by id, the tensors of subclasses whose overrides are interpreted
         self._overrides_enabled = torch_private.overrides_enabled()  # by the caller
         self._sizes: dict[Any, Any] = {}
@@ -127,7 +130,14 @@ class Heap:
                 guards.require(predicates.Is(source, tracked.source))
             return tracked.stand_in
         source = guards.stored(source)
-        if self.traces_wrappers and is_wrapper_subclass(type(value)) and not torch_private.is_nested(value):
+        if self.traces_dtensors and dtensor.is_dtensor(value) and type(dtensor.local_of(value)) in _PLAIN_TENSORS:
+            return self._adopt_dtensor(value, source)
+        if (
+            self.traces_wrappers
+            and not dtensor.is_dtensor(value)
+            and is_wrapper_subclass(type(value))
+            and not torch_private.is_nested(value)
+        ):
             return self._adopt_wrapper(value, source)
         if issubclass(type(value), torch.Tensor) and not (self._carries_subclasses and is_tensor_subclass(type(value))):
             return self._adopt_tensor(value, source)
@@ -197,8 +207,24 @@ class Heap:
         self.add_wrapper(stand_in)
         return self._register(wrapper, source, stand_in).stand_in  # type: ignore[no-any-return]
 
+    def _adopt_dtensor(self, value: torch.Tensor, source: Source) -> Any:
+        """Its local tensor is the graph's input."""
+        guards, spec = self.guards, dtensor.spec_of(value)
+        self.tie_to_process("a process group")
+        guards.exact_type(source, type(value))
+        guards.identity(guards.applied(dtensor.has_spec, source, spec), True)
+        local = self._adopt_tensor(dtensor.unwrapped(value), guards.stored(guards.applied(dtensor.unwrapped, source)))
+        local.retype(local.tensor_type.map_sizes(int))
+        return self._register(value, source, self.sharded(local, spec)).stand_in
+
+    def sharded(self, local: FakeTensor, spec: Any) -> Any:
+        """A `DTensor` around a fake, which has the autograd graph of the two."""
+        with torch_private.modes_set_aside():
+            self.add_wrapper(stand_in := dtensor.wrapped(local, self.constant(spec), local.requires_grad))
+        return stand_in
+
     def _adopt_tensor(self, tensor: torch.Tensor, source: Source) -> FakeTensor:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if type(tensor) not in _PLAIN_TENSORS:
             self.guards.exact_type(source, type(tensor))
             subject = "a value" if ".stack[" in source.label else f"`{source.label}`"
             raise Uncapturable(f"{subject} is a {type(tensor).__name__}, and tensor subclasses cannot be captured", "")

@@ -182,7 +182,7 @@ def recorded(vm: ObjectSpace, function: Any, /, *args: Any, **kwargs: Any) -> An
     except (BranchMismatch, Unsupported):  # `Unavailable` is also an Exception
         raise
     except Exception as error:
-        if args and _writes_in_place(function) and _only_seems_a_leaf(vm, args[0]):
+        if args and writes_in_place(function) and _only_seems_a_leaf(vm, args[0]):
             raise Unsupported(*_DIFFERENTIABLE_WRITE) from None
         vm.note_tensor_error(error)
         if getattr(error, "refuses_number", False) and vm.can_stop_short:
@@ -211,7 +211,7 @@ def disguise_wrapper(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def _writes_in_place(function: Any) -> bool:
+def writes_in_place(function: Any) -> bool:
     name = getattr(function, "__name__", "").partition(".")[0]
     return name in _IN_PLACE_METHODS if name.endswith("__") else name.endswith("_")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchwick.dispatch import collectives
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.dispatch.handler import Args, Handler, Kwargs
@@ -84,6 +85,8 @@ class DataDependentHints:
         return real  # type: ignore[no-any-return]
 
     def example(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        if collectives.are_in(self._tracing.graph):
+            raise NeedsData(op)
         operands = map_leaves(torch.Tensor, self._tracing.value_of, (args, kwargs))
         graph = dataclasses.replace(self._tracing.graph, outputs=list(leaves(Value, operands)))
         written = [graph.inputs.index(value) for value in written_inputs(graph)]

@@ -27,6 +27,7 @@ from torchwick.frontend.execution.machine import Machine
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.instructions.core import INSTRUCTIONS
 from torchwick.frontend.instructions.interface import Operation
+from torchwick.frontend.library import sharded
 from torchwick.frontend.objects import iterators, truths
 from torchwick.frontend.objects.classes import Classes
 from torchwick.frontend.objects.generators import Generator
@@ -36,6 +37,7 @@ from torchwick.frontend.torch_state.gradients import Gradients
 from torchwick.frontend.torch_state.modes import Modes
 from torchwick.frontend.values import Fault, NextItem, Raised, Uncapturable
 from torchwick.frontend.vm import calls
+from torchwick.frontend.vm.after_collectives import AfterCollectives
 from torchwick.frontend.vm.custom_writes import BreakingAtCustomWrites
 from torchwick.frontend.vm.hints import DataDependentHints
 from torchwick.frontend.vm.repeats import Repeats
@@ -60,6 +62,7 @@ class Interpreter(Machine):
     """Captures one call, or one piece of it."""
 
     def __init__(self, plan: CapturePlan) -> None:
+        sharded.register_if_imported()
         self.plan = plan
         self._located: tuple[Any, Location | None] = None, None
         self.repeats = Repeats(self)
@@ -68,7 +71,8 @@ class Interpreter(Machine):
         self.hints = DataDependentHints(
             Faking(folds_literals=True, scope=self.tracing.scope), self.tracing, self.heap, plan.may_take_hints
         )
-        self.tracing.below = BreakingAtCustomWrites(self.hints) if plan.may_break else self.hints
+        below = BreakingAtCustomWrites(self.hints) if plan.may_break else self.hints
+        self.tracing.below = AfterCollectives(below, self.hints, plan.may_break)
         self.dispatcher = Dispatcher(Route(self.tracing, (Layer.TRACE, Layer.FAKE), self.tracing))
         self.shadows = Shadows(self.heap)
         self.classes = Classes(self.heap, self.shadows)

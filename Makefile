@@ -6,9 +6,10 @@ PYTHONS ?= 3.11 3.12 3.13 3.14 3.15
 RELEASES ?= 2.14 2.15
 FREED_SLICE := $(patsubst %,tests/%.py,runtime/test_api runtime/test_cache runtime/test_gradients frontend/test_fast_path \
 	native_kernels/test_kernels schedule/test_writes host/test_threads)
+PORTABLE_TESTS := $(addprefix tests/,native_kernels llvm runtime exporting report)
 
 .PHONY: demo test test-sweeps test-freed test-decoder test-pythons test-latest test-releases test-aarch64
-.PHONY: test-torchao test-missing-names test-saved memory lint bench peers conformance cliffs
+.PHONY: test-windows test-macos test-torchao test-missing-names test-saved memory lint bench peers conformance cliffs
 .PHONY: fuzz fuzz-numerics fuzz-gradients fuzz-layouts fuzz-loops fuzz-loader
 
 demo: $(VENV)/.installed-demo
@@ -43,6 +44,17 @@ test-releases:
 # Nor is this, which takes about ten minutes. The shapes of other targets' vectors are tried on the host.
 test-aarch64: | $(BIN)/python
 	tools/under_qemu.sh $(BIN)/python $(or $(ARGS),tests/native_kernels tests/schedule tests/llvm -k "not avx")
+
+# The kernels', the runtime's and the saving tests, with Python for Windows under Wine.
+test-windows: | $(BIN)/python
+	tools/under_wine.sh $(BIN)/python -m pytest -o addopts=--import-mode=importlib -n 2 --dist loadfile -m "not sweep" \
+		$(or $(ARGS),$(PORTABLE_TESTS))
+
+# Nothing runs. The kernels are compiled to Mach-O, and PyTorch's wheel is asked for what they import.
+test-macos: $(VENV)/.installed-dev
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.11 \
+		--platform macosx_14_0_arm64 --dest .pythons/macos $(TORCH)
+	$(BIN)/python -m pytest tests/llvm/test_macos.py $(ARGS)
 
 # torchao is kept apart, since transformers imports it wherever it is installed.
 test-torchao: $(VENV)/.installed-dev
@@ -106,6 +118,7 @@ fuzz-loader: $(VENV)/.installed-dev
 # Not part of CI, as it downloads pretrained models.
 test-saved: $(VENV)/.installed-dev
 	$(BIN)/python tests/exporting/real_models.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python tests/exporting/real_generators.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """The examples in the docs and in `examples/` do what they say."""
 
 import doctest
+import io
 import math
 import os
 import pathlib
@@ -10,7 +11,10 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 import transformers
+
+import torchwick
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -61,6 +65,19 @@ def test_the_demo_without_a_network(capsys, monkeypatch):
     lines = printed_by("demo.py", capsys).splitlines()
     assert "random weights" in lines[0]
     assert float(lines[-1].removeprefix("Largest difference")) < 1e-4
+
+
+def test_the_chat(capsys, monkeypatch, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(32)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}w3 w4 {{ message.content }} w5 {% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.argv", ["chat.py", str(tmp_path / "chat"), "--model", str(tmp_path), "--tokens", "3"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("w7 w8\nw9\n"))
+    assert re.fullmatch(r"(> w\d+( w\d+){0,2}\n){2}> ", printed_by("chat.py", capsys))
+    assert "torchwick.growing_loop" in torchwick.load(tmp_path / "chat").graph.ops()
 
 
 def test_training_the_small_gpt(capsys, monkeypatch, tmp_path):

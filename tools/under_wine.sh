@@ -43,5 +43,5 @@ if [[ ! -e $root/.installed ]]; then
     touch "$root/.installed"
 fi
 # Intel's OpenMP asks for the processor's topology in a way that Wine lacks. Wine's console needs real files.
-PYTHONDONTWRITEBYTECODE= KMP_AFFINITY=disabled OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE PYTHONPATH="Z:$PWD/src" \
+PYTHONDONTWRITEBYTECODE='' KMP_AFFINITY=disabled OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE PYTHONPATH="Z:$PWD/src" \
     wine "$root/python/python.exe" "$@" </dev/null 2>&1 | cat

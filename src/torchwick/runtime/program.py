@@ -14,9 +14,12 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.fake_tensor import is_wrapper_subclass
 from torchwick.dispatch.hooks import is_compiling
 from torchwick.errors import Error, describe
+from torchwick.frontend.breaks.resuming import Invocation
 from torchwick.host import torch_private
+from torchwick.ir.regions import GrowingLoop
+from torchwick.ir.symbolic import Symbolic
 from torchwick.ops import primitives
-from torchwick.runtime import fitting
+from torchwick.runtime import fitting, stance
 from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler
 from torchwick.runtime.graph import Graph
@@ -57,6 +60,7 @@ class Variant:
         self.sources = list(sources)
         self.frozen = tuple(frozen)
         self.torchwick_compiler = Compiler(graph._replay, _SETTINGS)
+        self._expects_other_sizes = any(isinstance(node.regions, GrowingLoop) for node in graph._graph.all_nodes())
         self.layouts = fitting.layouts_for(graph._graph)
 
     @functools.cached_property
@@ -84,7 +88,23 @@ class Variant:
                 name = [*self.graph._graph.constants, *self.graph._graph.inputs][position].name
                 cause = f"`{name}` needs a gradient, which the program's custom autograd functions were not asked for"
                 raise Error(describe(cause, None, "Call it under torch.no_grad(), or export it with that gradient on."))
+        if self._expects_other_sizes and not is_compiling() and not torch_private.is_intercepted():
+            self._expects_other_sizes = False
+            self._compile_for_any_length(tensors)
         return self.torchwick_compiler.call(tensors, {})
+
+    def _compile_for_any_length(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        """A generator's next prompt will have another length, so code for this one alone would be wasted. Its batch
+        stays fixed until it changes, as decoding a few rows is then much faster."""
+        inputs = self.graph._graph.inputs
+        varying = {
+            id(tensor): {
+                dim: size.text for dim, size in enumerate[Any](value.type.shape) if dim and type(size) is Symbolic
+            }
+            for value, tensor in zip(inputs, tensors[len(tensors) - len(inputs) :])
+        }
+        if stance.current().stance == "default":
+            self.torchwick_compiler.variant_ahead(Invocation(tensors, {}, self.graph._replay), varying)
 
     def run(self, program: Program, arguments: Arguments, layouts: Sequence[Any]) -> Any:
         inputs = [fitting.laid_out(tensor, strides) for tensor, strides in zip(arguments.tensors, layouts)]

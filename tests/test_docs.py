@@ -67,6 +67,7 @@ def test_the_demo_without_a_network(capsys, monkeypatch):
     assert float(lines[-1].removeprefix("Largest difference")) < 1e-4
 
 
+@pytest.mark.sweep
 def test_the_chat(capsys, monkeypatch, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)).save_pretrained(tmp_path)

@@ -42,7 +42,7 @@ def test_follows_eager(name):
         assert outcome[name] is None, outcome[name]
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", sharded_processes.SCENARIOS)
 def test_sharded_models_and_collectives_in_graphs(name, count):
     for outcome in outcomes_of(sharded_processes, count):

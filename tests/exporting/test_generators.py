@@ -322,7 +322,9 @@ def prompts(batch, length, padding):
 SAMPLING = {"do_sample": True, "top_p": 0.9, "temperature": 0.8, "repetition_penalty": 1.2, "min_new_tokens": 3}
 
 
-@pytest.mark.parametrize(("make", "options"), [(llama, {}), (llama, SAMPLING), (t5, {})])
+@pytest.mark.parametrize(
+    ("make", "options"), [(llama, {}), pytest.param(llama, SAMPLING, marks=pytest.mark.sweep), (t5, {})]
+)
 def test_generate(make, options):
     model = make()
 

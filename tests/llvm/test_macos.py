@@ -22,7 +22,7 @@ from torchwick.llvm.renderer import render
 from torchwick.schedule import pipeline
 from torchwick.schedule.pipeline import schedule
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sweep]
 
 WHEELS = sorted(pathlib.Path(__file__).parents[2].glob(".pythons/macos/torch-*.whl"))
 APPLE = target.Target("arm64-apple-darwin23.0.0", "apple-m2", "", target.NEON_I8MM | target.NEON_BF16)

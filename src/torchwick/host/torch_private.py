@@ -122,10 +122,6 @@ def qualified_name(op: Any) -> str:
     return str(_packet_name(packet)) if isinstance(packet, OpOverloadPacket) else ""
 
 
-def wait_for_collective(tensor: torch.Tensor) -> Any:
-    return torch.ops._c10d_functional.wait_tensor.default(tensor)
-
-
 def is_collective(op: Any) -> bool:
     """For any callable."""
     return qualified_name(op).lstrip("_").startswith(("c10d", "dtensor", "symm_mem"))

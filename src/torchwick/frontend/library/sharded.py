@@ -210,4 +210,5 @@ def _as_collective(op: Any, args: Any) -> Any:
 
 
 def _exchange(op: Any, options: Sequence[Any], tensor: torch.Tensor) -> tuple[torch.Tensor]:
-    return (torch_private.wait_for_collective(op(tensor.contiguous(), *options)),)
+    wait = getattr(torch.ops, op.namespace).wait_tensor
+    return (wait(op(tensor.contiguous(), *options)),)

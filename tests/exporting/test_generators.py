@@ -185,6 +185,34 @@ def test_what_a_branch_undoes_is_no_effect():
     assert (SEEN, SETTINGS) == ([], {"scale": 2, "shift": 0})
 
 
+def held_by_a_generator(x):
+    def later(state):
+        yield state["x"]
+
+    state = {"x": x}
+    waiting = later(state)
+    if x.sum() > 10:
+        state["x"] = x * 2
+    return next(waiting)
+
+
+def held_by_a_context_variable(x):
+    state = {"x": x}
+    token = DEPTH.set(state)
+    if x.sum() > 10:
+        state["x"] = x * 2
+    result = DEPTH.get()["x"]
+    DEPTH.reset(token)
+    return result
+
+
+@pytest.mark.parametrize("function", [held_by_a_generator, held_by_a_context_variable])
+def test_a_branch_changes_what_no_variable_holds_any_more(function):
+    compiled = torchwick.compile(function)
+    assert_same([compiled(*args) for args in STARTS], [function(*args) for args in STARTS])
+    assert torchwick.stats(compiled).kernels
+
+
 def test_a_program_does_not_log_for_a_branch():
     def logs(x):
         if x.sum() > 10:

@@ -65,8 +65,8 @@ def _modes(vm: PathRunner) -> dict[str, Any]:
 
 
 def with_effects(vm: PathRunner, roots: list[Any]) -> list[Any]:
-    """A new object may also be reached through an older one that it was put in."""
-    return [*roots, *((effect.args, effect.kwargs) for effect in vm.heap.effects)]
+    """A new object may also be reached through an older one, or a context variable, that it was put in."""
+    return [*roots, *((effect.args, effect.kwargs) for effect in vm.heap.effects), *vm.context.values()]
 
 
 def reaches(vm: PathRunner, roots: list[Any], wanted: Any) -> bool:

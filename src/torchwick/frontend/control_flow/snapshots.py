@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.frontend.control_flow.interface import PathRunner
+from torchwick.frontend.execution.frames import Frame
 from torchwick.frontend.objects import numbers, truths
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.heap import CELL_CONTENTS, field_or_missing
@@ -110,7 +111,7 @@ def _namespace(value: Any) -> dict[str, Any] | None:
 
 
 def objects_from(vm: PathRunner, roots: Iterable[Any]) -> Iterator[tuple[Any, list[Any]]]:
-    """Each new object, with its parts. Generators are not looked into."""
+    """Each new object, with its parts."""
     seen: dict[int, Any] = {id(vm): vm}
     pending = list(roots)
     while pending:
@@ -118,7 +119,7 @@ def objects_from(vm: PathRunner, roots: Iterable[Any]) -> Iterator[tuple[Any, li
         is_inert = is_atom(value) or isinstance(value, FakeTensor) or numbers.is_dynamic(value)
         if not (id(value) in seen or is_inert or truths.is_truth(value) or vm.heap.tracked(value)):
             seen[id(value)] = value
-            parts = [] if type(value) is Generator else [_namespace(value), *gc.get_referents(value)]
+            parts = _held_by(value.frame) if type(value) is Generator else [_namespace(value), *gc.get_referents(value)]
             pending += parts
             yield value, parts
 
@@ -128,7 +129,11 @@ def ids_from(vm: PathRunner, roots: Iterable[Any]) -> set[int]:
 
 
 def held_by_callers(vm: PathRunner) -> list[Any]:
-    return [part for frame in vm.chain()[1:] for part in (*dict.values(frame.locals), *frame.stack)]
+    return [part for frame in vm.chain()[1:] for part in _held_by(frame)]
+
+
+def _held_by(frame: Frame) -> list[Any]:
+    return [*dict.values(frame.locals), *frame.stack]
 
 
 def path_to(vm: PathRunner, wanted: Any) -> str:

@@ -131,9 +131,12 @@ def checkpoint(
     tracing = vm.dispatcher.route.tracing
     assert tracing is not None
     start = len(tracing.graph.nodes)
-    with tracing.in_section(tracing.section or next(_checkpoints)), vm.heap.watching() as changes:
-        result = vm.call(function, *args, **kwargs)
-    if torch.is_grad_enabled() and (any(vm.heap.not_undone(changes)) or _writes_to_inputs(tracing.graph, start)):
+    with tracing.in_section(tracing.section or next(_checkpoints)):
+        if not torch.is_grad_enabled():
+            return vm.call(function, *args, **kwargs)
+        with vm.heap.watching() as changes:
+            result = vm.call(function, *args, **kwargs)
+    if any(vm.heap.not_undone(changes)) or _writes_to_inputs(tracing.graph, start):
         raise Unsupported("a checkpointed function has side effects, which eager repeats in the backward pass")
     return result
 

@@ -81,6 +81,7 @@ def test_the_chat(capsys, monkeypatch, tmp_path):
     assert "torchwick.growing_loop" in torchwick.load(tmp_path / "chat").graph.ops()
 
 
+@pytest.mark.sweep
 def test_training_the_small_gpt(capsys, monkeypatch, tmp_path):
     (tmp_path / "text").write_text("to be or not " * 40)
     monkeypatch.setattr("sys.argv", ["train_gpt.py", str(tmp_path / "text"), "--steps", "6"])

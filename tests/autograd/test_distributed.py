@@ -37,6 +37,7 @@ def run_in(folder, script, count):
 
 
 @pytest.mark.parametrize("name", two_processes.SCENARIOS)
+@pytest.mark.sweep
 def test_follows_eager(name):
     for outcome in outcomes_of(two_processes, 2):
         assert outcome[name] is None, outcome[name]

@@ -84,6 +84,7 @@ def test_lora(checkpointing):
     compare(scenario, most_compiles=1)
 
 
+@pytest.mark.sweep
 def test_trainer(tmp_path):
     config = transformers.BertConfig(
         vocab_size=20, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2

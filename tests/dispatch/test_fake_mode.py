@@ -127,6 +127,7 @@ def test_is_compiling():
     assert torch.compiler.is_compiling() is False
 
 
+@pytest.mark.sweep
 def test_a_7b_model_trains_in_under_a_gigabyte():
     script = pathlib.Path(__file__).with_name("large_model.py")
     finished = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)

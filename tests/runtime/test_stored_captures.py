@@ -124,6 +124,7 @@ def edited(text, side):
     return text
 
 
+@pytest.mark.sweep
 def test_another_process_uses_them_unless_anything_has_changed(tmp_path):
     def run(place, side):
         (folder := tmp_path / place).mkdir()

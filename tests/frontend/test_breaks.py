@@ -244,6 +244,25 @@ def test_a_failure_after_a_break_has_eagers_effects_and_the_users_line():
     assert_same(compiled(x, torch.tensor([1]), log), torch.tensor([2.0]))
 
 
+def test_a_returned_generator_matches_and_writes_cells_and_globals():
+    def start(x):
+        def running():
+            global LAST
+            nonlocal x
+            while True:
+                match {1: x, "size": x.shape}:
+                    case {1: torch.Tensor(ndim=rank), "size": [int(size)]}:
+                        LAST = x = x + rank + size
+                yield x, LAST
+
+        return running()
+
+    got, want = (
+        list(itertools.islice(run(torch.ones(2)), 3)) for run in (torchwick.compile(start, fullgraph=True), start)
+    )
+    assert_same(got, want)
+
+
 def test_a_returned_generator_is_lazy_and_real():
     def start(x, log):
         def inner():

@@ -30,8 +30,7 @@ class _NoHeap(Heap):
     guards: Any = None
 
     def __init__(self) -> None:
-        self._tracked = {}
-        self.wrappers = {}
+        self._start_empty()
         self.journal = Journal(self.tracked, lambda: None)
 
     def tracked(self, value: object) -> None:

@@ -74,22 +74,25 @@ class Provenance:
 
 class Heap:
     def __init__(self, tracing: Tracing, plan: CapturePlan) -> None:
+        self._start_empty()
         self.journal = Journal(self.tracked, tracing.locate)
         self.guards = Guards(tracing.locate, self.journal.note_guard)
-        self.effects: list[Effect] = []
-        self.provenance = Provenance()
-        self.addresses: set[int] = set()  # that `id` has given
-        self.inputs: list[TrackedObject] = []
-        self.new_classes: dict[int, type] = {}
-        self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
         self._tracing = tracing
         self._history = plan.history
         self._is_transformed = plan.is_transformed
         self._carries_subclasses = plan.carries_subclasses
         self.traces_wrappers = plan.traces_wrappers and not plan.is_transformed
         self.traces_dtensors = self.traces_wrappers and plan.keeps_collectives
-        self.wrappers: dict[int, torch.Tensor] = {}  # by id, the tensors of subclasses whose overrides are interpreted
         self._overrides_enabled = torch_private.overrides_enabled()  # by the caller
+
+    def _start_empty(self) -> None:
+        self.effects: list[Effect] = []
+        self.provenance = Provenance()
+        self.addresses: set[int] = set()  # that `id` has given
+        self.inputs: list[TrackedObject] = []
+        self.new_classes: dict[int, type] = {}
+        self.annotations: dict[Any, Any] = {}  # what the program's `__annotate__` functions gave
+        self.wrappers: dict[int, torch.Tensor] = {}  # by id, the tensors of subclasses whose overrides are interpreted
         self._sizes: dict[Any, Any] = {}
         self._tracked: dict[int, TrackedObject] = {}  # by the id of the value, and of its stand-in
         self._fields: dict[tuple[int, int], Any] = {}

@@ -30,7 +30,7 @@ def from_text(model, ids, mask, **options):
     return model.generate(ids, attention_mask=mask, **TOKENS, **options)
 
 
-def smollm2(precision=None, batches=(TEXTS, TEXTS[:2], TEXTS[1:2] * 2), rows=(2, 64), **options):
+def smollm2(precision=None, batches=(TEXTS, TEXTS[1:2] * 2, TEXTS[:2]), rows=(2, 64), **options):
     model = pretrained("AutoModelForCausalLM", SMOLLM2)
     model = torchwick.quantize(model, precision) if precision else model
     ranges = {0: rows, 1: (4, 4096)}

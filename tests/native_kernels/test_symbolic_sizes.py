@@ -289,3 +289,11 @@ def test_a_symbolic_divisor_is_guarded_against_zero():
     torch.testing.assert_close(compiled(torch.arange(9))[0], torch.arange(9) // 6)
     with pytest.raises(AssertionError):
         compiled(torch.arange(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_layers_for_every_count_of_rows(each_vector_shape, dtype):
+    """The last few rows have a kernel of their own."""
+    up, down = (torch.nn.Parameter(weight(*shape).to(dtype)) for shape in ((203, 128), (128, 128)))
+    counts = [(count,) for count in (*range(2, 26), 65, 66, 131)]
+    check(lambda x: F.linear(F.linear(x, down).relu(), up), lambda rows: [r(rows, 128, dtype=dtype)], counts)

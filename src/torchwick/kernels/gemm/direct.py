@@ -16,10 +16,11 @@ from torchwick.kernels.gemm.plan import Plan
 from torchwick.kernels.gemm.strips import Prefetch, Rows, Strip, copied, in_place, scratch_matrix, strides_in_place
 from torchwick.kernels.gemm.words import Factor, factor_for
 from torchwick.kernels.ir.builder import both, negated
-from torchwick.kernels.ir.values import INT, Integer, Range, Value
+from torchwick.kernels.ir.values import INT, Condition, Integer, Range, Value
 from torchwick.schedule.kernels import Matmul
 
 _ROWS_PACKED_TOGETHER = 8
+_LEAST_WEIGHT_ROWS = 64  # of a product whose symbolic N is worth the code for a remainder
 
 
 class DirectOperands(Operands):
@@ -42,7 +43,14 @@ class DirectOperands(Operands):
         found = remainder.remainder_of(self.plan.tile, N, self.plan.packed_k)
         strides = strides_in_place(self._a, self._m)
         is_run = strides is None or known_equal(strides[1], 1)
-        return found if found and is_run and N > found.columns == N % self.plan.tile.columns else None
+        if not found or not is_run:
+            return None
+        if found.is_symbolic:
+            return found if type(self._m.extent) is int and self._m.extent >= _LEAST_WEIGHT_ROWS else None
+        return found if N > found.columns == N % self.plan.tile.columns else None
+
+    def _is_remainder(self, strip: Strip) -> Condition:
+        return self._remainder is not None and strip.width <= self._remainder.columns
 
     def _strip_at(self, start: Integer, panel: Block) -> tuple[Strip, Value]:
         """With its packed matrix."""
@@ -68,8 +76,8 @@ class DirectOperands(Operands):
         ):
             strip.pack(self._b, packed, {longest: rows})
         if self._remainder:
-            with self._strips(panel) as (strip, packed), k.when(strip.is_last):
-                k.call(remainder.strip_packer(self._remainder), packed, self._runs, plan.packed_k)
+            with self._strips(panel) as (strip, packed), k.when(self._is_remainder(strip)):
+                k.call(remainder.strip_packer(self._remainder), packed, self._runs, strip.width, plan.packed_k)
 
     def pack_a(self, band: Block) -> None:
         emitter = self.emitter
@@ -82,10 +90,11 @@ class DirectOperands(Operands):
         plan = self.plan
         strip, packed = self._strip_at(part.n[0], panel)
         c = scratch_matrix(self.emitter, plan.tile, plan.m_step or 0)
+        is_remainder = self._is_remainder(strip)
         if self._remainder:
-            with k.when(strip.is_last):
-                self._multiply_remainder(self._remainder, part.m, c)
-        with k.when(negated(strip.is_last) if self._remainder else True):
+            with k.when(is_remainder):
+                self._multiply_remainder(self._remainder, part.m, strip.width, c)
+        with k.when(negated(is_remainder)):
             strip.multiply(self._rows, part.m, packed, c, prefetch=self._prefetch(panel, part))
         return Sums(c, plan.tile.columns)
 
@@ -102,7 +111,8 @@ class DirectOperands(Operands):
             )
         source = self._source_of(a, self._m)
         step_bytes = source.start.type.dtype.itemsize * plan.tile.micro.k_group if source else 0
-        tiled_columns = k.size(self._n.extent) - (self._remainder.columns if self._remainder else 0)
+        is_certain = self._remainder and not self._remainder.is_symbolic
+        tiled_columns = k.size(self._n.extent) - (self._remainder.columns if self._remainder and is_certain else 0)
         strips = k.max(k.ceil_div(k.min(panel.n[1], tiled_columns) - panel.n[0], plan.tile.columns), 1)
         step = k.ceil_div(plan.tile.rows * step_bytes, strips)
         return Prefetch(source or self._rows, turn * k.size(plan.packed_k) * step, step)
@@ -126,10 +136,10 @@ class DirectOperands(Operands):
         step = k.select(both(turn < turns, k.equal(number % apart, 0)), row_bytes * tile.micro.k_group, 0)
         return Prefetch(Rows(columns.row(k.operand(panel.n[1], INT)), 0, 0, 0), offset, step)
 
-    def _multiply_remainder(self, columns: remainder.Remainder, rows: Range, c: Value) -> None:
+    def _multiply_remainder(self, columns: remainder.Remainder, rows: Range, width: Integer, c: Value) -> None:
         k = self.builder
         tile = self.plan.tile
         with k.loop(*rows, tile.rows, name="m") as top:
             operands = self._rows.row(top), self._runs, c + (top - rows[0]) * tile.columns
-            sizes = rows[1] - top, self.plan.packed_k, self._rows.row_stride
+            sizes = rows[1] - top, width, self.plan.packed_k, self._rows.row_stride
             k.call(remainder.strided_multiplier(columns), *operands, *sizes)

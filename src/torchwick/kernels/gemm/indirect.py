@@ -42,7 +42,9 @@ class IndirectOperands(Operands):
         is_crowded = is_run and (type(K) is not int or K * method.a.dtype.itemsize % _PAGE_BYTES == 0)
         self._ahead = 0 if is_crowded or plan.packs_a else plan.tile.rows
         has_runs = is_run and not plan.packs_a
-        self._remainder = remainder.remainder_of(plan.tile, N, K // self._group) if has_runs else None
+        self._remainder = (
+            remainder.remainder_of(plan.tile, N, K // self._group) if has_runs and type(N) is int else None
+        )
 
         self._runs = emitter.scratch(self._remainder.columns * plan.packed_k if self._remainder else 0, method.dtype)
         self._panel = emitter.scratch(plan.packed_k * plan.panel_columns, method.dtype)

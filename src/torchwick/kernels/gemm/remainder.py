@@ -1,4 +1,4 @@
-"""The few columns that are left after a product's whole vectors, such as the 49th pixel of a 7 by 7 image.
+"""The few columns that are left after a product's whole vectors: the 49th pixel of an image, or a small batch.
 
 A tile would spend a vector on them at every step of K. So each is packed as one run, and the vectors go along K.
 """
@@ -6,11 +6,12 @@ A tile would spend a vector on them at every step of K. So each is packed as one
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from torchwick.host.target import CACHE_LINE
 from torchwick.ir.types import Size
 from torchwick.kernels.arithmetic import fold_lanes, from_memory, memory_dtype
 from torchwick.kernels.gemm.microkernels import Microkernel, dot_products, in_dot_form, zeros
@@ -25,16 +26,18 @@ _LEAST_VECTORS = 8  # in K, to repay summing the lanes
 class Remainder(NamedTuple):
     tile: Tile  # that of the other columns
     micro: Microkernel
-    columns: int
+    columns: int  # or the most that it takes, if N is symbolic
+    is_symbolic: bool
 
 
 def remainder_of(tile: Tile, N: Size, K: Size) -> Remainder | None:
     """None where they are left to the tiles. The rows of A must be runs of memory."""
-    if type(N) is not int or type(K) is not int or not (micro := in_dot_form(tile.micro)):
+    micro = in_dot_form(tile.micro)
+    if not micro or type(K) is not int or K % tile.lanes or K // tile.lanes < _LEAST_VECTORS:
         return None
-    if K % tile.lanes or K // tile.lanes < _LEAST_VECTORS or not 0 < N % tile.lanes <= tile.lanes * 5 // 8:
-        return None
-    return Remainder(tile, micro, N % tile.lanes)
+    if type(N) is not int:
+        return Remainder(tile, micro, tile.lanes // 2, True)
+    return Remainder(tile, micro, N % tile.lanes, False) if 0 < N % tile.lanes <= tile.lanes * 5 // 8 else None
 
 
 @functools.cache
@@ -60,11 +63,9 @@ def strip_packer(remainder: Remainder) -> Function:
     """runs[n * K + k] = strip[k, n]"""
     k = Builder("pack")
     strip, runs = k.parameters("strip", "runs", type=pointer(remainder.micro.cells[1]))
-    K = k.parameter("K")
-    with k.loop(0, K, is_entered=True, name="k") as i:
-        row = strip + i * remainder.tile.columns
-        for n in range(remainder.columns):
-            runs[n * K + i] = row[n]
+    N, K = k.parameters("N", "K")
+    with k.loop(0, N, is_entered=True, name="n") as n, k.loop(0, K, is_entered=True, name="k") as i:
+        runs[n * K + i] = strip[i * remainder.tile.columns + n]
     return k.finish()
 
 
@@ -78,7 +79,7 @@ def indirect_multiplier(remainder: Remainder, pitch: int) -> Function:
     with k.loop(0, M, remainder.tile.rows, name="m") as m:
         rows = [m + row for row in range(remainder.tile.rows)]
         a_rows = [a + m_offsets[row] for row in rows]
-        _multiply(k, remainder, a_rows, b, [c + row * pitch for row in rows], K, adds.ne(0))
+        _multiply(k, remainder, a_rows, b, [c + row * pitch for row in rows], remainder.columns, K, adds.ne(0))
     return k.finish()
 
 
@@ -87,10 +88,18 @@ def strided_multiplier(remainder: Remainder) -> Function:
     """Takes the place of `strided_tile` for a strip that holds nothing else."""
     k = Builder("remainder")
     a, b, c = operand_parameters(k, remainder.micro)
-    rows, K, row_stride = k.parameters("rows", "K", "row_stride")
+    rows, N, K, row_stride = k.parameters("rows", "N", "K", "row_stride")
     tile = remainder.tile
     c_rows = [c + row * tile.columns for row in range(tile.rows)]
-    _multiply(k, remainder, strided_rows(k, tile, a, rows, row_stride), b, c_rows, K, False)
+    upcoming = a + row_stride * tile.rows
+
+    def prefetch(i: Value) -> None:
+        ahead = (upcoming + i * tile.rows).pointing_to(torch.uint8)
+        for line in range(0, tile.rows * tile.lanes * a.type.dtype.itemsize, CACHE_LINE):
+            (ahead + line).prefetch()
+
+    a_rows = strided_rows(k, tile, a, rows, row_stride)
+    _multiply(k, remainder, a_rows, b, c_rows, N if remainder.is_symbolic else remainder.columns, K, False, prefetch)
     return k.finish()
 
 
@@ -100,16 +109,19 @@ def _multiply(
     a_rows: Sequence[Value],
     runs: Value,
     c_rows: Sequence[Value],
+    N: Integer,
     K: Integer,
     adds: Condition,
+    prefetch: Callable[[Value], None] = lambda i: None,
 ) -> None:
     """Two columns at a time, and then the odd one."""
-    paired = remainder.columns - remainder.columns % 2
-    for start, stop, width in ((0, paired, 2), (paired, remainder.columns, 1)):
-        if start == stop:
+    paired = N & -2
+    for start, stop, width in ((0, paired, 2), (paired, N, 1)):
+        if k.equal(start, stop) is True:
             continue
         with k.loop(start, stop, width, name="n") as n:
             totals = zeros(k, remainder.micro, len(a_rows) * width)
-            dot_products(k, remainder.micro, a_rows, [runs + (n + j) * K for j in range(width)], (0, K), totals)
+            columns = [runs + (n + j) * K for j in range(width)]
+            dot_products(k, remainder.micro, a_rows, columns, (0, K), totals, None, prefetch)
             for cell, total in zip((row + n + j for row in c_rows for j in range(width)), totals):
                 cell.store(fold_lanes(k, "add", total) + k.select(adds, cell.load(), 0.0))

@@ -63,6 +63,10 @@ class Strip:
         self.is_last = end >= N
         self._column = n.index - emitter.index_of(start, n.extent)
 
+    @property
+    def width(self) -> Integer:
+        return self.range[1] - self.range[0]
+
     def cell(self, matrix: Value, row: Index) -> Scalar:
         return cell(matrix, row * self.tile.columns + self._column, self.tile.dtype)
 
@@ -117,8 +121,7 @@ class Strip:
         if type(N) is int:
             widths = [math.ceil(((N - 1) % tile.columns + 1) / tile.lanes)]
         function_for = functools.partial(strided_tile, tile)
-        width = self.range[1] - self.range[0]
-        return narrowest(k, tile, width, k.function(function_for(tile.vectors)), widths, function_for)
+        return narrowest(k, tile, self.width, k.function(function_for(tile.vectors)), widths, function_for)
 
 
 def in_place(emitter: Emitter, factor: Factor, m: Var) -> Rows | None:

@@ -37,10 +37,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def uncached(monkeypatch):
     """For a test that changes or watches the back end, whose work must then really be done."""
-    from torchwick.llvm import launcher
+    from torchwick.llvm import calls
 
     monkeypatch.setenv("TORCHWICK_CACHE_MB", "0")
-    monkeypatch.setattr(launcher, "kernel_code", launcher.kernel_code.__wrapped__)
+    monkeypatch.setattr(calls, "kernel_code", calls.kernel_code.__wrapped__)
 
 
 @pytest.fixture(params=target.BASELINES)

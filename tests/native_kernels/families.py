@@ -26,7 +26,14 @@ def convolution(x, w):
     return functional.conv2d(x, w, stride=1 + len(w) % 2, padding=1)
 
 
+def many_launches(x):
+    for _ in range(12):
+        x = (x - x.mean(0)).softmax(1).cumsum(0)
+    return x
+
+
 FAMILIES = {
+    "many launches": (many_launches, lambda a, b, c, d: [(a, b)]),
     "loops": (lambda x, y: (x * y).tanh().t().contiguous(), lambda a, b, c, d: [(a, b), (b,)]),
     "moves": (lambda x, y: functional.pad(torch.cat([x, y], 1), (1, 2)).flip(0), lambda a, b, c, d: [(a, b), (a, c)]),
     "norms": (with_gradients(lambda x: x.softmax(0).log_softmax(1)), lambda a, b, c, d: [(a, b)]),

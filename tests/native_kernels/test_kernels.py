@@ -11,7 +11,7 @@ import torchwick
 from torchwick.kernels import elementwise
 from torchwick.kernels.generating import generate
 from torchwick.kernels.ir.printer import text_of
-from torchwick.llvm import launcher
+from torchwick.llvm import calls
 
 pytestmark = pytest.mark.usefixtures("each_vector_shape")
 
@@ -106,7 +106,7 @@ def test_a_costly_row_is_computed_once(length, monkeypatch, uncached):
     def exponentials():
         """For each kernel, the places that compute one. Each rounds once."""
         functions = []
-        monkeypatch.setattr(launcher, "generate", lambda *args: functions.append(generate(*args)) or functions[-1])
+        monkeypatch.setattr(calls, "generate", lambda *args: functions.append(generate(*args)) or functions[-1])
         check_native(normed, torch.randn(70, length), torch.randn(70, length))
         return [text_of(generated.function).count("rint(") for generated in functions]
 

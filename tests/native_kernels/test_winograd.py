@@ -7,7 +7,7 @@ from oracle import assert_compiled, assert_same, cases, check_native
 
 import torchwick
 from torchwick.kernels.gemm import winograd
-from torchwick.llvm import launcher
+from torchwick.llvm import calls
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -25,7 +25,7 @@ SHAPES = {
 def is_used(monkeypatch):
     uses, transform = [], winograd._result_transform
     monkeypatch.setattr(winograd, "_result_transform", lambda *form: uses.append(form) or transform(*form))
-    launcher.kernel_code.cache_clear()
+    calls.kernel_code.cache_clear()
     yield
     assert uses
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,30 +15,24 @@ from torchwick.host.target import CACHE_LINE, Target
 from torchwick.ir.sizes import known_at_most
 from torchwick.ir.symbolic import Symbolic, apply
 from torchwick.ir.types import Size
-from torchwick.kernels.generating import WORTH_SHARING, generate
+from torchwick.kernels.generating import WORTH_SHARING
 from torchwick.kernels.ir.builder import Builder, both, either, negated
 from torchwick.kernels.ir.statements import Function
 from torchwick.kernels.ir.values import BYTES, INT, INT32, Condition, Integer, Type, Value, pointer
 from torchwick.llvm.builtins import OBJECT, start_builtin
+from torchwick.llvm.calls import Call, KernelCode
 from torchwick.llvm.renderer import Rendered, render
 from torchwick.llvm.status import NEVER, WORK_PER_POLL, Control, Status
 from torchwick.llvm.system_calls import barrier, nanoseconds, run_on_team
-from torchwick.schedule.kernels import Kernel
+from torchwick.llvm.tabulating import each_row, switch
 from torchwick.schedule.memory import aligned
 from torchwick.schedule.pipeline import ARENA, FLAG, Schedule
 
 _WORTH_A_TEAM = 500_000  # scalar operations that outweigh waking the team or giving up the GIL
 
-_MOST_OPTIMISED = 32  # launches. LLVM takes longer over a long run of calls than over the kernels, and gains nothing.
+_MOST_CALLS = 32  # that are written out, and that LLVM optimises. It would take long over more, and gain nothing.
 _LARGEST_STACK_ARENA = 16_384
 _WORDS = pointer(torch.int64)
-
-
-class KernelCode(NamedTuple):
-    function: Rendered
-    scratch_bytes: Size
-    work: Size
-    is_parallel: bool
 
 
 class Entry(NamedTuple):
@@ -51,10 +46,15 @@ class Entry(NamedTuple):
     work: Size
 
 
-@functools.lru_cache(maxsize=4096)
-def kernel_code(kernel: Kernel, slots: int, target: Target, settings: CodeSettings) -> KernelCode:
-    function, *rest = generate(kernel, slots, target)
-    return KernelCode(render(function), *rest)  # type: ignore[arg-type]
+class _Order(NamedTuple):
+    """What the threads do at one launch."""
+
+    polls: Condition
+    waits: Condition  # at a barrier
+    is_shared: Condition
+
+
+_Turn = Callable[[Integer, _Order], contextlib.AbstractContextManager[list[Integer]]]
 
 
 class _Table:
@@ -68,7 +68,8 @@ class _Table:
         self.thread_state = tensors + 4  # the caller's, while it has given up the GIL
         self.stop = tensors + 5  # the launch before which Ctrl-C was seen
         self.last_poll = tensors + 6
-        self.numbers = tensors + 7
+        self.flag_address = tensors + 7
+        self.numbers = tensors + 8
         self.slots: dict[Symbolic, int] = {}
 
     def start_function(self, name: str) -> tuple[Builder, Value]:
@@ -91,9 +92,10 @@ class Launcher:
         self._is_timed = is_timed
         self._is_loop = is_loop
         self._table = _Table(len(schedule.tensors) + is_timed + is_loop)
-        self._codes = codes = [
-            kernel_code(step.kernel, len(step.arguments), target, settings) for step in schedule.launches
-        ]
+        self._calls = [Call.of(launch, target, settings) for launch in schedule.launches]
+        self._codes = codes = [call.code for call in self._calls]
+        self._kinds = {call.kind: call for call in self._calls}
+        self._is_tabulated = len(codes) > _MOST_CALLS and not is_loop
         self._work = sum(code.work for code in codes)
         self._may_be_long = is_loop or not known_at_most(self._work, _WORTH_A_TEAM - 1)
         self._has_parallel_kernel = any(code.is_parallel for code in codes)
@@ -139,6 +141,7 @@ class Launcher:
         if stack_bytes is not None:
             words[table.workspace] = k.stack(stack_bytes, torch.uint8).bits_as(INT)
         table.flag_in(words).store(1)
+        words[table.flag_address] = table.flag_in(words).bits_as(INT)
         words[table.stop] = NEVER
         k.call(run, words)
         outcome = k.select(table.flag_in(words).load().ne(0), Status.DONE.value, Status.CHECK_FAILED.value)
@@ -177,7 +180,7 @@ class Launcher:
             self._run_passes(k, words, thread, threads)
         else:
             self._run_launches(k, words, thread, threads, lambda place: words[place].bits_as(BYTES))
-        return dataclasses.replace(k.finish(), is_optimised=self._is_loop or len(self._codes) <= _MOST_OPTIMISED)
+        return dataclasses.replace(k.finish(), is_optimised=self._is_loop or len(self._kinds) <= _MOST_CALLS)
 
     def _run_passes(self, k: Builder, words: Value, thread: Integer, threads: Integer) -> None:
         control = words[len(self._schedule.tensors)].bits_as(_WORDS)
@@ -220,45 +223,74 @@ class Launcher:
                 return table.flag_in(words)
             return words[table.workspace].bits_as(BYTES) if which == ARENA else address(int(which))
 
-        def all_hold(conditions: Sequence[tuple[tuple[int | str, int], bool]]) -> Condition:
-            so_far: Condition = True
-            for (which, offset), wanted in conditions:
-                cell = (base(which) + offset).load()
-                so_far = both(so_far, cell.ne(0) if wanted else cell.eq(0))
-            return so_far
+        first_counters = base(ARENA) + self._schedule.arena_bytes
+        scratch = first_counters + (thread * k.size(self._scratch_bytes) + self._counter_bytes)
+        counter_stride = k.size(self._scratch_bytes) // 8
+        orders = self._orders(k)
+        poll = self._poller() if any(order.polls is not False for order in orders) else None
 
-        def read_clock(position: int) -> None:
+        def read_clock(position: Integer) -> None:
             if self._is_timed:
                 self._barrier(k)
                 with k.when(is_first):
                     base(len(self._schedule.tensors)).pointing_to(torch.int64)[position] = nanoseconds(k, self._target)
 
-        first_counters = base(ARENA) + self._schedule.arena_bytes
-        scratch = first_counters + (thread * k.size(self._scratch_bytes) + self._counter_bytes)
-        counter_stride = k.size(self._scratch_bytes) // 8
-        polls = self._launches_after_a_poll()
-        poll = self._poller() if polls else None
-        was_shared: Condition = False
-        for position, (code, launch) in enumerate(zip(self._codes, self._schedule.launches)):
-            is_shared = self._is_shared(k, code)
-            needs_barrier = position > 0 and either(is_shared, was_shared)
-            if poll and position in polls:
-                with k.when(needs_barrier is False or needs_barrier), k.when(k.call(poll, words, thread, position)):
+        @contextlib.contextmanager
+        def turn(position: Integer, order: _Order) -> Iterator[list[Integer]]:
+            """Gives the arguments that every kernel starts with."""
+            if poll:
+                with k.when(order.polls), k.when(k.call(poll, words, thread, position)):
                     k.leave()
-            else:
-                with k.when(needs_barrier):
-                    self._barrier(k)
-            was_shared = is_shared
+            with k.when(order.waits):
+                self._barrier(k)
             read_clock(position)
-            # Those that write to an input come last, so every check has run by then.
-            conditions = [*launch.conditions, *[((FLAG, 0), True)] * launch.writes_input]
-            with k.when(either(is_shared, is_first)), k.when(all_hold(conditions)):
+            with k.when(either(order.is_shared, is_first)):
                 counters = first_counters.pointing_to(torch.int64) + position
-                buffers = [base(which) + offset for which, offset in launch.arguments]
-                k.call(
-                    code.function, thread, k.select(is_shared, threads, 1), counters, counter_stride, scratch, *buffers
-                )
+                yield [thread, k.select(order.is_shared, threads, 1), counters, counter_stride, scratch]
+
+        if self._is_tabulated:
+            self._run_from_a_table(k, words, orders, turn)
+        else:
+            for position, (order, call) in enumerate(zip(orders, self._calls)):
+                with turn(position, order) as team:
+                    call.emit(k, team, [base(which) + offset for which, offset in call.places])
         read_clock(len(self._codes))
+
+    def _run_from_a_table(self, k: Builder, words: Value, orders: list[_Order], turn: _Turn) -> None:
+        """A row has the order, the kind of call, and then a word of the table and an offset for each address."""
+        table = self._table
+        kinds = list(self._kinds.values())
+        numbers = {key: number for number, key in enumerate(self._kinds)}
+        words_of: dict[int | str, int] = {place: place for place in range(table.workspace)}
+        words_of |= {ARENA: table.workspace, FLAG: table.flag_address}
+        rows = [
+            [*order, numbers[call.kind], len(call.places)]
+            + [number for which, offset in call.places for number in (words_of[which], k.size(offset))]
+            for order, call in zip(orders, self._calls)
+        ]
+        addresses = k.stack(max(len(call.places) for call in kinds), torch.int64)
+        with each_row(k, rows) as (position, row):
+            polls, waits, is_shared, kind, count = map(row.number, range(5))
+            with turn(position, _Order(polls.ne(0), waits.ne(0), is_shared.ne(0))) as team:
+                with k.loop(0, count) as i:
+                    addresses[i] = words[row.number(i * 2 + 5)] + row.number(i * 2 + 6)
+
+                def emit(number: int) -> None:
+                    count = len(kinds[number].places)
+                    kinds[number].emit(k, team, [addresses[i].bits_as(BYTES) for i in range(count)])
+
+                switch(k, kind, range(len(kinds)), emit)
+
+    def _orders(self, k: Builder) -> list[_Order]:
+        sharing = {kind: self._is_shared(k, call.code) for kind, call in self._kinds.items()}
+        shared = [sharing[call.kind] for call in self._calls]
+        waiting = [False, *map(functools.cache(either), shared, shared[1:])]
+        polls = self._launches_after_a_poll()
+        # A poll is a barrier too. Between small kernels of symbolic sizes, it would only slow them down.
+        return [
+            _Order(waits is False or waits, False, is_shared) if position in polls else _Order(False, waits, is_shared)
+            for position, (waits, is_shared) in enumerate(zip(waiting, shared))
+        ]
 
     def _barrier(self, k: Builder) -> None:
         if self._has_team:

@@ -67,7 +67,7 @@ class Rendered:
     name: str
     signature: Prototype = field(compare=False)
     text: str = field(compare=False)
-    declarations: frozenset[str] = field(compare=False)  # of the intrinsics and C functions that it calls
+    declarations: frozenset[str] = field(compare=False)  # of its data, and of the outside functions that it calls
     callees: tuple[Rendered, ...] = field(compare=False)
 
     @property
@@ -280,6 +280,12 @@ class _Renderer:
 
     def op_stack(self, value: Value) -> str:
         return f"alloca [{value.detail * value.type.dtype.itemsize} x i8], align 64"
+
+    def op_data(self, value: Value) -> str:
+        array = f"[{len(value.detail)} x i64] [{', '.join([f'i64 {number}' for number in value.detail])}]"
+        name = f"@data_{hashlib.sha256(array.encode()).hexdigest()[:24]}"
+        self._declarations.add(f"{name} = private constant {array}")
+        return f"getelementptr i8, ptr {name}, i64 0"
 
     def op_offset(self, value: Value | None, place: Value, count: Value) -> str:
         return f"getelementptr [{place.type.dtype.itemsize} x i8], ptr {self._name(place)}, {self._typed(count)}"

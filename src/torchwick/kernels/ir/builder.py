@@ -135,6 +135,10 @@ class Builder:
         with self.inside(self.entry):
             return self.emit("stack", pointer(dtype), (), count)
 
+    def data(self, numbers: Sequence[int]) -> Value:
+        """Memory that holds these, and cannot be written to."""
+        return self.emit("data", pointer(torch.int64), (), numbers)
+
     # Calls
 
     def function(self, callee: Callee) -> Value:

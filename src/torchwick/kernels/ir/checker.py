@@ -52,6 +52,7 @@ _RULES: dict[str, Callable[..., object]] = {
     "extract": lambda result, vector: vector.lanes,
     "all": lambda result, vector: vector.lanes and vector.dtype == torch.bool,
     "stack": lambda result: True,
+    "data": lambda result: result.is_pointer,
     "offset": lambda result, place, count: place.is_pointer and count == INT,
     "load": lambda result, place, *mask: _can_access(place, result, *mask),
     "store": lambda _, place, value, *mask: _can_access(place, value, *mask),

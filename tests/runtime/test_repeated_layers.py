@@ -246,3 +246,25 @@ def test_a_value_read_in_a_call_is_read_again():
     compiled, x = torchwick.compile(both, fullgraph=True), torch.ones(2)
     assert_same(compiled(x), both(x))
     assert_compiled(compiled, 1)
+
+
+class Settings:
+    def __init__(self):
+        self.values = {"scale": 2.0}
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+@pytest.mark.parametrize("changed_at", [None, 6])
+def test_a_call_without_tensors_is_repeated_until_what_it_reads_changes(repeated, changed_at):
+    def program(x, settings):
+        for number in range(LAYERS):
+            if number == changed_at:
+                settings.values["scale"] = 3.0
+            x = x * settings.scale
+        return x
+
+    compiled, x = torchwick.compile(program, fullgraph=True), torch.randn(3)
+    assert_same(compiled(x, Settings()), program(x, Settings()))
+    assert repeated.total() >= 4

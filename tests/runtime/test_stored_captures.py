@@ -5,6 +5,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import urllib.parse
 
 import pytest
 import torch
@@ -204,3 +205,18 @@ def test_any_lost_entry_costs_only_a_compile(own_cache):
         compiled = torchwick.compile(model := mlp())
         assert_same(compiled(x), model(x))
         assert_compiled(compiled, native=True)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_an_entry_that_a_librarys_cache_lacks_is_made(own_cache, is_full):
+    def function(x):
+        return x + len(urllib.parse.urlsplit("scheme://place").scheme)
+
+    x = torch.ones(3)
+    function(x)
+    torchwick.compile(function, fullgraph=True)(x)
+    urllib.parse.urlsplit.cache_clear()
+    for number in range(urllib.parse.urlsplit.cache_info().maxsize if is_full else 0):
+        urllib.parse.urlsplit(str(number))
+    again = torchwick.compile(function, fullgraph=True)
+    assert again(x).equal(x + 6) and torchwick.stats(again).loaded == 1

@@ -55,9 +55,11 @@ def call_cached(vm: CallContext, wrapper: Any, /, *args: Any, **kwargs: Any) -> 
         result = _fill(vm, call, key)
         vm.plan.findings.cached_calls_made = len(vm.cached_calls) + 1
         vm.plan.findings.made_for_real.add((id(wrapper), key))
-    if (id(wrapper), key) in vm.plan.findings.made_for_real:
+    if is_routine:  # another process may lack the entry, and nothing can tell what it evicts there
+        guards.prepare(call)
+    elif (id(wrapper), key) in vm.plan.findings.made_for_real:
         code = getattr(inspect.unwrap(cache.body), "__code__", None)
-        if not (is_routine or (code and is_installed(code.co_filename))):
+        if not (code and is_installed(code.co_filename)):
             vm.heap.tie_to_process("a call of the program's own cached function")
         guards.prepare(functools.partial(_fill_if_there_is_room, call))
     vm.cached_calls.append(None if is_routine or vm.is_in_subgraph else call)

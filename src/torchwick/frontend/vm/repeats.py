@@ -155,15 +155,16 @@ class Repeats:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], interpret: Callable[[], Any]) -> Any:
         given = (*args, *kwargs.values())
+        if id(function) in self._hopeless or not (self._vm.heap.tracked(function) and self._vm.may_repeat_calls):
+            return interpret()
         types_given = [value.tensor_type for value in given if type(value) is FakeTensor]
-        is_candidate = types_given and id(function) not in self._hopeless and self._vm.heap.tracked(function)
-        if not (is_candidate and self._vm.may_repeat_calls):
+        if not (signature := types_given or self._very_same(given)):
             return interpret()
         if self._cancellations != self._journal.cancellations:
             self._cancellations = self._journal.cancellations
             self._records.clear()
             self._attempts.clear()
-        key = id(function), tuple(kwargs), torch.is_grad_enabled(), *types_given
+        key = id(function), tuple(kwargs), torch.is_grad_enabled(), *signature
         records = self._records[key]
         for record in records:
             if not record.is_checked and not record.can_be_matched(self._vm.heap):
@@ -178,7 +179,15 @@ class Repeats:
             finally:
                 self.location = None
         self._attempts[key] += 1
-        return self._recording(records, given, interpret) if self._attempts[key] <= _MOST_RECORDS else interpret()
+        first = 1 if types_given else 2  # most calls without a tensor never come again
+        is_recorded = first <= self._attempts[key] <= _MOST_RECORDS
+        return self._recording(records, given, interpret) if is_recorded else interpret()
+
+    def _very_same(self, given: tuple[Any, ...]) -> list[Any] | None:
+        """What equal arguments have in common, for a call such as each layer's look into one shared configuration."""
+        if all(type(value) is str or self._vm.heap.tracked(value) for value in given):
+            return [value if type(value) is str else id(value) for value in given]
+        return None
 
     def _recording(self, records: list[_Record], given: tuple[Any, ...], interpret: Callable[[], Any]) -> Any:
         journal, vm = self._journal, self._vm

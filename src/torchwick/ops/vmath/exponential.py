@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import torch
 
-from torchwick.ir.scalar import Scalar, apply, const, or_library, where
+from torchwick.ir.scalar import FALSE, Scalar, apply, const, or_library, where
 from torchwick.ops.vmath.parts import (
     LN2,
     LN10,
@@ -179,6 +179,8 @@ def _log_in_two_parts(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
+    if not (x.vars or y.vars):  # as twice for each weight in Adam. The long formula would only be thrown away.
+        return or_library("pow", FALSE, x, x, y)
     logarithm, logarithm_low = _log_in_two_parts(abs(x))
     exponent, exponent_low = exact_product(logarithm, y)
     size = exp_of_sum(exponent, fma(logarithm_low, y, exponent_low))

@@ -206,7 +206,7 @@ def _finish(vm: Interpreter, result: Any) -> Captured:
         vm.tracing.scope,
         Tape(vm.dispatcher, inputs, side_effects.outputs) if needs_autograd else None,
         vm.modes.autocast,
-        speculates=bool(vm.hints.count) or any(map(_has_guessed_sizes, graph.nodes)),
+        speculates=bool(vm.hints.count) or (vm.tracing.scope.has_symbols and any(map(_has_guessed_sizes, graph.nodes))),
         catches=vm.catches,
         trains=_trains(graph, inputs),
         provenance=vm.heap.provenance,
@@ -221,10 +221,10 @@ def _trains(graph: Graph, inputs: list[FakeTensor]) -> bool:
 def _has_guessed_sizes(node: Node) -> bool:
     """An op without a rule shows its result's sizes only for the example."""
     about = behaviour(node.op)
-    varies = any(value.type.is_symbolic for value in node.inputs) or any(
-        True for _ in leaves(Symbolic, (node.args, node.kwargs))
-    )
-    return varies and bool(node.outputs) and not (about.is_view or about.writes or node.subgraphs or is_covered(node))
+    if not node.outputs or about.is_view or about.writes or node.subgraphs or is_covered(node):
+        return False
+    numbers = leaves(Symbolic, (node.args, node.kwargs))
+    return any(value.type.is_symbolic for value in node.inputs) or any(True for _ in numbers)
 
 
 def _add_late_guard(graph: Graph, condition: Symbolic) -> None:

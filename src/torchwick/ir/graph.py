@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -37,15 +37,32 @@ class Node:
     location: Location | None = None
     section: int = FORWARD
     outputs: list[Value] = field(init=False)
+    _read: tuple[Any, Any, list[Value]] | None = field(init=False, default=None, repr=False)  # `inputs`, and from what
 
     def __post_init__(self) -> None:
-        self.outputs = list(leaves(Value, self.result))
+        self.outputs = [self.result] if type(self.result) is Value else list(leaves(Value, self.result))
         for value in self.outputs:
             value.node = self
 
     @property
     def inputs(self) -> list[Value]:
-        return list(leaves(Value, (self.args, self.kwargs)))
+        """The arguments may be replaced, but are never changed in place."""
+        if self._read is None or self._read[0] is not self.args or self._read[1] is not self.kwargs:
+            self._read = self.args, self.kwargs, list(leaves(Value, (self.args, self.kwargs)))
+        return self._read[2]
+
+    def renamed_arguments(self, names: Mapping[Value, Value]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if sum([type(arg) is Value for arg in self.args]) == len(self.inputs):  # as a rule none is nested
+            return tuple([names.get(arg, arg) if type(arg) is Value else arg for arg in self.args]), self.kwargs
+        return map_leaves(Value, lambda value: names.get(value, value), (self.args, self.kwargs))  # type: ignore[no-any-return]
+
+    def repeated(self, names: dict[Value, Value], location: Location | None, section: int) -> Node:
+        """The same call of the renamed values. Its results are added to the names."""
+        arguments = self.renamed_arguments(names)
+        for value in self.outputs:
+            names[value] = Value(value.type)
+        result = names[self.result] if type(self.result) is Value else map_leaves(Value, names.__getitem__, self.result)
+        return Node(self.op, *arguments, result, self.grad_enabled, location, section)
 
     @property
     def regions(self) -> Regions | None:

@@ -6,7 +6,8 @@ import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from torchwick.ir.graph import Node, Value, freeze, map_leaves
+from torchwick.ir.graph import Node, Value, freeze
+from torchwick.ir.types import TensorType
 
 _SHORTEST = 4  # nodes in a period
 _MOST_CANDIDATES = 4
@@ -36,12 +37,13 @@ class Repetition:
             self.period_of.update(dict.fromkeys(chained, (place - start) // length))
 
     def _link(self, earlier: _Described, later: _Described) -> bool:
-        pairs = list(zip(earlier.values, later.values))
-        conflicts = (self.following.get(a, b) is not b or self._previous.get(b, a) is not a for a, b in pairs)
-        if earlier.build != later.build or any(conflicts):
+        if earlier.build != later.build:
             return False
-        self.following.update(pairs)
-        self._previous.update((b, a) for a, b in pairs)
+        for a, b in zip(earlier.values, later.values):
+            if self.following.get(a, b) is not b or self._previous.get(b, a) is not a:
+                return False
+        self.following.update(zip(earlier.values, later.values))
+        self._previous.update(zip(later.values, earlier.values))
         return True
 
     def start_of(self, period: int) -> int:
@@ -84,14 +86,30 @@ def find_repetition(
     return None
 
 
+def type_numbering() -> Callable[[TensorType], int]:
+    """Equal types get one number. Layers share the very same objects, which saves hashing each."""
+    by_value: dict[TensorType, int] = {}
+    by_id: dict[int, int] = {}
+
+    def number(type: TensorType) -> int:
+        if id(type) not in by_id:
+            by_id[id(type)] = by_value.setdefault(type, len(by_value))
+        return by_id[id(type)]
+
+    return number
+
+
 def _build_of(node: Node, describe: Callable[[Value], tuple[Value, Hashable]]) -> tuple[Any, list[Value]]:
-    values, uses = [], []
-
-    def noted(value: Value) -> type:
-        counted_as, use = describe(value)
-        values.append(counted_as)
-        uses.append(use)
-        return Value
-
-    plain = freeze(map_leaves(Value, noted, (node.args, node.kwargs, node.result)))
+    described = list(map(describe, node.inputs + node.outputs))
+    values = [value for value, _ in described]
+    uses = [use for _, use in described]
+    plain = _without_values((node.args, node.kwargs, node.result))
     return (node.op, node.section, node.grad_enabled, plain, *uses, *map(values.index, values)), values
+
+
+def _without_values(tree: Any) -> Any:
+    if type(tree) is tuple or type(tree) is list:
+        return tuple([part if type(part) is int else _without_values(part) for part in tree])
+    if type(tree) is dict and tree:
+        return tuple(tree), _without_values(list(tree.values()))
+    return Value if type(tree) is Value else freeze(tree)

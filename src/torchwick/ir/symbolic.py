@@ -53,6 +53,10 @@ class Scope:
             self.unchecked.add(symbol)
         return symbol
 
+    @property
+    def has_symbols(self) -> bool:
+        return self._count > 0
+
     def assume(self, condition: Symbolic) -> None:
         if condition.text not in self._assumed and not (self.unchecked and self.unchecked & condition.symbols):
             self._assumed.add(condition.text)
@@ -65,8 +69,12 @@ class Scope:
 
 def _arithmetic(op: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, Symbolic | int | float):
+        if not isinstance(other, _NUMBERS):
             return NotImplemented
+        name = other if type(other) is int else other.text if type(other) is Symbolic else None
+        key = (op, name, self.text) if swapped else (op, self.text, name)
+        if key in self.scope.results and getattr(other, "scope", self.scope) is self.scope:  # `apply` has been here
+            return self.scope.results[key]
         return apply(op, other, self) if swapped else apply(op, self, other)
 
     return method
@@ -76,7 +84,7 @@ def _decided(op: str) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         if op == "eq" and type(other) is Symbolic and is_same(self, other):
             return self.scope is other.scope
-        return bool(apply(op, self, other)) if isinstance(other, Symbolic | int | float) else NotImplemented
+        return bool(apply(op, self, other)) if isinstance(other, _NUMBERS) else NotImplemented
 
     return method
 
@@ -137,6 +145,9 @@ class Symbolic:
 
     def __repr__(self) -> str:
         return self.text
+
+
+_NUMBERS = Symbolic, int, float
 
 
 def example_of(number: Any) -> Any:

@@ -86,6 +86,8 @@ def _build_anew(
 
 def _cache_key(partition: Partition, roots: Roots) -> str | None:
     """All that its code depends on. Scheduling symbolic sizes leaves guards, so it cannot be skipped."""
+    if any(value.type.is_symbolic for value in partition.inputs):
+        return None
     numbers: dict[Any, int] = {}
 
     def number(part: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torchwick.ir.graph import Graph, Node, leaves
@@ -44,14 +44,15 @@ def _solve(zero: Any) -> dict[Symbolic, Any]:
     return {}
 
 
-def _defined_by(node: Node) -> set[Symbolic]:
-    numbers = leaves(Symbolic, [node.result, [(value.type.shape, value.type.strides) for value in node.outputs]])
+def _defined_by(nodes: Sequence[Node]) -> set[Symbolic]:
+    types = {id(value.type): value.type for node in nodes for value in node.outputs}.values()
+    numbers = leaves(Symbolic, [[node.result for node in nodes], [(type.shape, type.strides) for type in types]])
     return {number for number in numbers if number.is_symbol}
 
 
 def inner_symbols(graph: Graph) -> set[Symbolic]:
     """Those whose values are known only once some node has run."""
-    return set().union(*map(_defined_by, graph.nodes)).difference(graph.outer_symbols)
+    return _defined_by(graph.nodes).difference(graph.outer_symbols)
 
 
 @contextlib.contextmanager
@@ -86,5 +87,5 @@ def with_early_checks(graph: Graph, inner: set[Symbolic]) -> Graph:
         nodes += [waiting.pop(fact) for fact in list(waiting) if fact.symbols <= bound]
         if node not in movable:
             nodes.append(node)
-            bound |= _defined_by(node)
+            bound |= _defined_by([node])
     return graph.with_nodes(nodes + [check for fact, check in waiting.items() if fact.symbols <= bound])

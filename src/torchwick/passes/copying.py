@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.schema import behaviour
-from torchwick.ir.graph import Graph, Node, Value, map_leaves
-from torchwick.ir.periods import find_repetition
+from torchwick.ir.graph import Graph, Node, Value
+from torchwick.ir.periods import find_repetition, type_numbering
 from torchwick.ir.sizes import known_equal
 from torchwick.ops.table import aten
 
@@ -24,7 +24,8 @@ class Copied(NamedTuple):
 def periods_of(graph: Graph) -> tuple[list[Node], list[list[Node]], list[Node]]:
     """The nodes before them, the periods, and the nodes after. The first period counts as before them, since it may
     begin with values that were written to."""
-    found = find_repetition(graph.nodes, lambda value: (value, value.type), _LEAST_PERIODS)
+    number = type_numbering()
+    found = find_repetition(graph.nodes, lambda value: (value, number(value.type)), _LEAST_PERIODS)
     if found is None or not _is_lowered_node_by_node(graph, graph.nodes[found.start :]):
         return graph.nodes, [[]], []
     starts = [found.start_of(period) for period in range(1, found.count + 1)]
@@ -57,16 +58,9 @@ def copy_period(
                 if renamed.setdefault(old, new) is not new or not known_equal(old.type, new.type):
                     return None
 
-    def defined(value: Value) -> Value:
-        renamed[value] = Value(value.type)
-        return renamed[value]
-
     nodes, results = [], {}
     for (old_node, parts), node in zip(model, period):
-        for part in parts:
-            args, kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (part.args, part.kwargs))
-            result = map_leaves(Value, defined, part.result)
-            nodes.append(Node(part.op, args, kwargs, result, part.grad_enabled, node.location, node.section))
+        nodes += [part.repeated(renamed, node.location, node.section) for part in parts]
         for old, new in zip(map(lowered, old_node.outputs), node.outputs):
             results[new] = renamed.get(old, old)
     return Copied(nodes, results)

@@ -7,7 +7,7 @@ from typing import Any
 from torchwick.dispatch.aliasing import owners, written_values
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import Arrival, behaviour
-from torchwick.ir.graph import Graph, Node, Value, freeze, leaves, map_leaves
+from torchwick.ir.graph import Graph, Node, Value, freeze, leaves
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 
@@ -26,7 +26,8 @@ def merge_duplicates(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         passes += isinstance(node.op, Arrival)
-        node.args, node.kwargs = map_leaves(Value, lambda value: renamed.get(value, value), (node.args, node.kwargs))
+        if not renamed.keys().isdisjoint(node.inputs):
+            node.args, node.kwargs = node.renamed_arguments(renamed)
         if not any(owner[value] in visible for value in node.outputs):
             # Before a backward pass the caller may write to what it can reach, so that is read anew.
             is_exposed = passes and any(owner[value] in exposed for value in node.inputs)

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 
 from torchwick.ir.graph import Value
-from torchwick.ir.periods import Repetition, find_repetition
+from torchwick.ir.periods import Repetition, find_repetition, type_numbering
 from torchwick.ir.sizes import known_equal
 from torchwick.ir.types import Shape
 from torchwick.schedule.binding import Pointer
@@ -115,10 +115,11 @@ class Sampler:
 def sampler_for(partition: Partition, roots: Roots) -> Sampler | None:
     appended_as = {value: repr(group._replace(starts={})) for group in partition.appends for value in group.starts}
     outside = {*partition.inputs, *partition.outputs}
+    number = type_numbering()
 
     def describe(value: Value) -> tuple[Value, Hashable]:
         root = roots[value]
-        return root, (value.type, root.type, root in outside, appended_as.get(root))
+        return root, (number(value.type), number(root.type), root in outside, appended_as.get(root))
 
     periods = find_repetition(partition.nodes, describe, _SAMPLED + _LEAST_SAVED)
     return Sampler(periods) if periods else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Guards:
         self._on_require = on_require  # it gets the code of each guard, new or not
         self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)  # which names the constants
         self._constants: dict[int, Constant] = {}
+        self._equals: dict[Hashable, object] = {}
         self._steps: dict[str, Step] = {}  # by their code
         self._variables: dict[str, Variable] = {}  # by the code of their definition
         self._labels: dict[str, str] = {}
@@ -39,6 +40,10 @@ class Guards:
         if constant is None:
             constant = self._constants[id(value)] = Constant(value, self._writer.constant(value))
         return Constant(value, constant.code, label) if label else constant
+
+    def equal_constant(self, key: Hashable, value: object) -> Constant:
+        """For a value that is made anew each time. One serves for all that have this key."""
+        return self.constant(self._equals.setdefault(key, value))
 
     def constant_values(self) -> list[Any]:
         return [constant.value for constant in self._constants.values()]
@@ -99,7 +104,8 @@ class Guards:
 
     def kind_of_tensor(self, source: Source, tensor: torch.Tensor) -> None:
         keys_of = torch_private.dispatch_keys
-        self.require(predicates.HasTensorKind(source, *map(self.constant, (type(tensor), keys_of, keys_of(tensor)))))
+        keys = self.equal_constant((found := keys_of(tensor)).raw_repr(), found)
+        self.require(predicates.HasTensorKind(source, self.constant(type(tensor)), self.constant(keys_of), keys))
 
     def type_of_tensor(self, source: Source, tensor: torch.Tensor, dynamic: TensorType | None) -> None:
         self.require(predicates.HasTensorType(source, tensor, self.constant(tensor.dtype), dynamic))

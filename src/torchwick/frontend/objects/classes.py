@@ -42,10 +42,13 @@ class Classes:
         self._namespaces: dict[int, Any] = {}
         self._found: dict[tuple[int, str], Any] = {}
         self._given: set[int] = set()
+        self._ordinary: dict[int, type] = {}  # by id, the classes for which `type_of` has nothing to do
 
     def type_of(self, value: object) -> type:
         """The class that the value would have in eager."""
         kind = type(value)
+        if id(kind) in self._ordinary:
+            return kind
         if kind is LazyString:
             raise NeedsText("the program works with a string that shows a tensor's values", "Only print or log it.")
         if type(value) is Choice:
@@ -63,7 +66,11 @@ class Classes:
             self._heap.guards.exact_type(tracked.source, kind)
         if kind is Counted:
             return type(value.iterator)  # type: ignore[attr-defined]
-        return types.GeneratorType if kind is Generator else super if kind is Super else kind
+        if kind is Generator or kind is Super:
+            return types.GeneratorType if kind is Generator else super
+        if not (is_tensor_subclass(kind) or _can_change_class(kind) or kind is Choice):
+            self._ordinary[id(kind)] = kind
+        return kind
 
     def order(self, cls: type) -> tuple[type, ...]:
         if id(cls) not in self._orders:

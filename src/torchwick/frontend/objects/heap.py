@@ -102,7 +102,7 @@ class Heap:
         self._replaced: set[int] = set()
         self._unaliased_types: set[type] = set()
         self._outputs: set[int] = set()  # the ids of the effects that print, log or warn
-        self._changing: dict[int, Any] = {}  # by id, what those may write to
+        self.changing: dict[int, Any] = {}  # by id, what those may write to
 
     def tracked(self, value: object) -> TrackedObject | None:
         tracked = self._tracked.get(id(value))
@@ -354,7 +354,7 @@ class Heap:
             if value is MISSING:
                 self.guards.identity(self.guards.applied(field_or_missing, tracked.source, field), MISSING)
             else:
-                value = self.adopt(value, Field(tracked.source, self.guards.constant(field.__get__)))
+                value = self.adopt(value, Field(tracked.source, self.guards.equal_constant(field, field.__get__)))
             self._fields[key] = value
         return self._fields[key]
 
@@ -458,10 +458,10 @@ class Heap:
 
     def expect_change(self, container: Any) -> None:
         """Output that is still to come may write to it."""
-        self._changing[id(container)] = container
+        self.changing[id(container)] = container
 
     def require_up_to_date(self, container: Any) -> None:
-        if id(container) in self._changing:
+        if id(container) in self.changing:
             raise Unsupported("the program reads what it has printed, logged or warned of", "Read it after the call.")
 
 

@@ -128,6 +128,9 @@ class Shadows:
     @noted_read()
     def get(self, mapping: Any, key: Any) -> Any:
         """The entry, or MISSING. The key must be hashable without running Python code."""
+        seen = known.shadow if type(key) is str and (known := self.tracked(mapping)) else None
+        if seen and seen.copy is None and key in seen.entries and not self._heap.changing:  # as for most reads
+            return seen.entries[key]
         if type(key) is int and key in self._heap.addresses and not self.length(mapping):
             return MISSING  # with no guard that names the address
         found = self._uncopied(mapping) if type(key) is str or is_constant_key(key) else None

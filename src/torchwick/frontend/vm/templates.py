@@ -11,7 +11,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor, Memory
 from torchwick.dispatch.schema import behaviour
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Location
-from torchwick.ir.graph import Node, Value, map_leaves
+from torchwick.ir.graph import Node, Value
 
 
 @dataclass
@@ -23,16 +23,9 @@ class Template:
 
     def copy(self, tracing: Tracing, location: Location | None, *operands: FakeTensor) -> tuple[FakeTensor, ...]:
         renamed = dict(zip(self.operands, map(tracing.value_of, operands)))
-
-        def defined(value: Value) -> Value:
-            renamed[value] = Value(value.type)
-            return renamed[value]
-
         for node in self.nodes:
-            args, kwargs = map_leaves(Value, renamed.__getitem__, (node.args, node.kwargs))
             place = location if node.location == self.location else node.location
-            result = map_leaves(Value, defined, node.result)
-            tracing.graph.nodes.append(Node(node.op, args, kwargs, result, False, place, tracing.section))
+            tracing.graph.nodes.append(node.repeated(renamed, place, tracing.section))
         fakes = tuple(tracing.fake_of(renamed[value]) for value in self.results)
         for fake in fakes:
             fake.is_traced = True

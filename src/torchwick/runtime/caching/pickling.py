@@ -110,15 +110,21 @@ class _Pickler(pickle.Pickler):
         raise Unstorable(f"it holds a {kind.__name__}")
 
 
-def loads(data: bytes, references: ReferenceReader, lent: Mapping[str, Any] = {}) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            if type(key) is not tuple:
-                return references[key] if type(key) is int else lent[key]
-            location = references.location(*key[:2])
-            return callers.stand_in(location, key[2]) if key[2:] else location
+class _Unpickler(pickle.Unpickler):
+    references: ReferenceReader
+    lent: Mapping[str, Any]
 
-    return Unpickler(io.BytesIO(data)).load()
+    def persistent_load(self, key: Any) -> Any:
+        if type(key) is not tuple:
+            return self.references[key] if type(key) is int else self.lent[key]
+        location = self.references.location(*key[:2])
+        return callers.stand_in(location, key[2]) if key[2:] else location
+
+
+def loads(data: bytes, references: ReferenceReader, lent: Mapping[str, Any] = {}) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.references, unpickler.lent = references, lent
+    return unpickler.load()
 
 
 # Functions

@@ -297,3 +297,13 @@ def test_layers_for_every_count_of_rows(each_vector_shape, dtype):
     up, down = (torch.nn.Parameter(weight(*shape).to(dtype)) for shape in ((203, 128), (128, 128)))
     counts = [(count,) for count in (*range(2, 26), 65, 66, 131)]
     check(lambda x: F.linear(F.linear(x, down).relu(), up), lambda rows: [r(rows, 128, dtype=dtype)], counts)
+
+
+def test_strides_that_differ_for_certain_leave_no_guard():
+    def function(x):
+        return -x.transpose(0, 1)[..., :32]
+
+    compiled = torchwick.compile(function)
+    for x in (r(rows, 2, 64) for rows in (5, 7, 2)):
+        assert compiled(x).equal(function(x))
+    assert torchwick.stats(compiled).compiles == 2

@@ -268,3 +268,23 @@ def test_a_call_without_tensors_is_repeated_until_what_it_reads_changes(repeated
     compiled, x = torchwick.compile(program, fullgraph=True), torch.randn(3)
     assert_same(compiled(x, Settings()), program(x, Settings()))
     assert repeated.total() >= 4
+
+
+class Heads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.mix(x.t().contiguous().reshape(-1, 4)).view(x.shape).float() + x.reshape(-1).view(x.shape)
+
+
+def test_an_exported_layer_is_repeated_and_serves_any_strides(repeated):
+    model = torch.nn.Sequential(*(Heads() for _ in range(LAYERS)))
+    program = torchwick.export(model, (torch.randn(6, 8),))
+    assert repeated[max(repeated)] >= LAYERS - 3
+    for x in (torch.randn(6, 8), torch.randn(8, 6).t()):
+        assert_same(program(x), model(x), **CLOSE)
+    repeated.clear()
+    torchwick.compile(model)(torch.randn(6, 8))  # now that export's handlers are there
+    assert repeated[max(repeated)] >= LAYERS - 3

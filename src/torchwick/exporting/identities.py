@@ -33,6 +33,8 @@ class _Watcher:
 
     def identical(self, first: Any, second: Any) -> bool:
         answer = self._identical(self._layouts.original_of(first), self._layouts.original_of(second))
+        if first is not second and type(first) is type(second) is FakeTensor:
+            self._vm.heap.journal.cancel()
         if first is not second and self._depends_on_the_call(first) and self._depends_on_the_call(second):
             self._check(first, second, answer)
         return answer
@@ -46,6 +48,8 @@ class _Watcher:
         self._rely_on_identity(tracked)
 
     def _note_key(self, value: Any) -> None:
+        if type(value) is FakeTensor:
+            self._vm.heap.journal.cancel()
         if id(value) not in self._keys and self._depends_on_the_call(value) and self._vm.heap.tracked(value):
             for other in self._keys.values():
                 self._check(other, value, False)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,8 @@ def _is_followed(vm: Interpreter, args: tuple[Any, ...]) -> bool:
     if not vm.dispatcher.route.tracing or torch_private.transforms_active():
         return False
     tracked = vm.heap.tracked(args[0])
+    if tracked:  # a repeated call could have an argument in the place of a weight
+        vm.heap.journal.cancel()
     return tracked is None or any(tracked.value is argument for argument in of_capture[vm].arguments)
 
 
@@ -79,12 +82,20 @@ def _replace_nodes(vm: Interpreter, start: int, op: Any, args: Any, result: Tens
 # Views or copies
 
 
+def _as_one_op(take: Callable[..., Any], function: Any, vm: Interpreter, args: Any, kwargs: Any) -> Any:
+    """So a repeated call takes the whole step again."""
+    if not _is_followed(vm, args):
+        return MISSING
+    return vm.heap.journal.run_op(take, function, vm, *tensors.operands(vm, function, args, kwargs))
+
+
 @handles_each(Tensor.reshape, Tensor.reshape_as, Tensor.flatten, torch.reshape, torch.flatten)
 @handles_each(aten.reshape, aten.reshape.default, aten.flatten, aten.flatten.using_ints)
 def _reshape(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    args = _input_first(args, kwargs)
-    if not _is_followed(vm, args):
-        return MISSING
+    return _as_one_op(_reshaped, function, vm, _input_first(args, kwargs), kwargs)
+
+
+def _reshaped(function: Any, vm: Interpreter, args: Any, kwargs: Any) -> Any:
     start = len(_tracing(vm).graph.nodes)
     result = tensors.call_operator(vm, function, *args, **kwargs)
     if result is not args[0]:
@@ -94,9 +105,10 @@ def _reshape(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> An
 
 @handles_each(Tensor.ravel, torch.ravel)
 def _ravel(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    args = _input_first(args, kwargs)
-    if not _is_followed(vm, args):
-        return MISSING
+    return _as_one_op(_raveled, function, vm, _input_first(args, kwargs), kwargs)
+
+
+def _raveled(function: Any, vm: Interpreter, args: Any, kwargs: Any) -> Any:
     start = len(_tracing(vm).graph.nodes)
     result = tensors.call_operator(vm, function, *args, **kwargs)
     _replace_nodes(vm, start, aten.ravel.default, args, result)
@@ -105,8 +117,10 @@ def _ravel(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
 
 @handles_each(Tensor.contiguous, aten.contiguous, aten.contiguous.default)
 def _contiguous(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_followed(vm, args):
-        return MISSING
+    return _as_one_op(_made_contiguous, function, vm, args, kwargs)
+
+
+def _made_contiguous(function: Any, vm: Interpreter, args: Any, kwargs: Any) -> Any:
     start = len(_tracing(vm).graph.nodes)
     result = _distinct(vm, args[0], tensors.call_operator(vm, function, *args, **kwargs))
     _replace_nodes(vm, start, aten.contiguous.default, args, result, **kwargs)
@@ -115,15 +129,18 @@ def _contiguous(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) ->
 
 @handles_each(Tensor.to, Tensor.cpu, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16, Tensor.long, Tensor.int)
 def _convert(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    memory_format = kwargs.get("memory_format")
-    if memory_format in (None, torch.preserve_format) or kwargs.get("copy") or not _is_followed(vm, args):
+    if kwargs.get("memory_format") in (None, torch.preserve_format) or kwargs.get("copy"):
         return MISSING
+    return _as_one_op(_converted, function, vm, args, kwargs)
+
+
+def _converted(function: Any, vm: Interpreter, args: Any, kwargs: Any) -> Any:
     start = len(_tracing(vm).graph.nodes)
     source = args[0]
     result = tensors.call_operator(vm, function, *args, **kwargs)
     if (result.dtype, result.device) == (source.dtype, source.device):
         result = _distinct(vm, source, result)
-        _replace_nodes(vm, start, aten.to.dtype, (source, source.dtype, False, False, memory_format), result)
+        _replace_nodes(vm, start, aten.to.dtype, (source, source.dtype, False, False, kwargs["memory_format"]), result)
     return result
 
 
@@ -138,9 +155,15 @@ def _distinct(vm: Interpreter, source: Tensor, result: Tensor) -> Tensor:
 # Questions
 
 
+def _is_asked(vm: Interpreter, args: tuple[Any, ...]) -> bool:
+    if is_followed := _is_followed(vm, args):
+        vm.heap.journal.cancel()
+    return is_followed
+
+
 @handles(Tensor.is_contiguous)
 def _is_contiguous(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_followed(vm, args):
+    if not _is_asked(vm, args):
         return MISSING
     layouts = of_capture[vm]
     answer = tensors.call_operator(vm, Tensor.is_contiguous, *args, **kwargs)
@@ -156,7 +179,7 @@ def _is_contiguous(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
 @handles(Tensor.stride)
 def _stride(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     """Each stride is a symbol, so that only a decision about it needs a check."""
-    if not _is_followed(vm, args):
+    if not _is_asked(vm, args):
         return MISSING
     layouts, tensor = of_capture[vm], args[0]
     layouts.is_asked = True
@@ -177,7 +200,7 @@ def _stride(vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
 def _as_strided(function: Any, vm: Interpreter, /, *args: Any, **kwargs: Any) -> Any:
     """The result's type has the example's strides, or else later ops would assume things about the symbols."""
     args = _input_first(args, kwargs)
-    if not _is_followed(vm, args):
+    if not _is_asked(vm, args):
         return MISSING
     layouts = of_capture[vm]
     nodes = _tracing(vm).graph.nodes

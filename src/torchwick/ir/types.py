@@ -119,6 +119,8 @@ class TensorType(NamedTuple):
         One mismatch settles it, so it is looked for first. Two strides that agree by chance must leave no guard.
         """
         unsure = [dim for dim in zip(self.shape, self.strides, strides) if not is_same(dim[1], dim[2])]
+        if any(apply("ne", have, want) is True and apply("ne", size, 1) is True for size, have, want in unsure):
+            return False
         unsure.sort(key=lambda dim: example_of(dim[0]) == 1 or example_of(dim[1]) == example_of(dim[2]))
         return all(size == 1 or have == want for size, have, want in unsure)
 

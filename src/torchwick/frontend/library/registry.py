@@ -20,7 +20,10 @@ class CallHandler(NamedTuple):
 
 
 HANDLERS: dict[int, CallHandler] = {}
-_JOURNALED_MODULES = "attention composites constructors iteration objects protocols python pytorch signatures".split()  # noqa: SIM905
+_JOURNALED_MODULES = (
+    *("attention", "composites", "constructors", "iteration", "layouts"),
+    *("objects", "protocols", "python", "pytorch", "signatures"),
+)
 
 
 def handles(*functions: Any) -> Callable[[Run], Run]:

@@ -108,7 +108,7 @@ class Interpreter(Machine):
     @property
     def may_repeat_calls(self) -> bool:
         plan = self.plan
-        is_special = plan.is_exported or plan.is_transformed or plan.is_trial or self.desugars or self.heap.wrappers
+        is_special = plan.is_transformed or plan.is_trial or self.desugars or self.heap.wrappers
         is_nested = self.is_in_subgraph or self.selectors or self.handling is not None
         return plan.findings.repeats_calls and not (is_special or is_nested)
 

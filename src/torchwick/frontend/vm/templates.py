@@ -12,6 +12,9 @@ from torchwick.dispatch.schema import behaviour
 from torchwick.dispatch.tracing import Tracing
 from torchwick.errors import Location
 from torchwick.ir.graph import Node, Value
+from torchwick.ops.table import aten
+
+_MAY_GIVE_THE_OPERAND = aten.contiguous.default, aten.to.dtype  # in another call of an exported graph
 
 
 @dataclass
@@ -52,4 +55,6 @@ def template_of(
             return None
         known.update(node.outputs)
     made = list(map(tracing.value_of, results))
-    return Template(nodes, given, made, location) if known.issuperset(made) else None
+    if not known.issuperset(made) or any(value.node and value.node.op in _MAY_GIVE_THE_OPERAND for value in made):
+        return None
+    return Template(nodes, given, made, location)

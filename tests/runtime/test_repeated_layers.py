@@ -60,12 +60,12 @@ def plain(layers, x):
 
 @pytest.fixture
 def repeated(monkeypatch):
-    """Counts the calls that were not interpreted, by the number of their reads."""
+    """Counts the calls that were not interpreted, by the number of their entries."""
     counts = collections.Counter()
     run_ops = repeats.Repeats._run_ops
 
     def counting(self, record, matching):
-        counts[len(record.reads)] += 1
+        counts[len(record.entries)] += 1
         return run_ops(self, record, matching)
 
     monkeypatch.setattr(repeats.Repeats, "_run_ops", counting)

@@ -1,7 +1,7 @@
 """A record of all that interpreted calls learn from outside themselves, from which `vm.repeats` can do one again.
 
-A call learns things in two ways: it reads a tracked object, or it runs a tensor op. Whatever else might change or
-reveal the interpreter's state cancels the record.
+A call learns things in three ways: it reads a tracked object, runs a tensor op, or makes a call that writes. Whatever
+else might change or reveal the interpreter's state cancels the record.
 """
 
 from __future__ import annotations
@@ -38,9 +38,24 @@ class Entry(NamedTuple):
     opens: bool  # the result is a container that the call will look into by itself
 
 
+class WritingCall(NamedTuple):
+    """Stands for all the entries of an inner call that has effects. It is interpreted each time."""
+
+    function: types.FunctionType
+    arguments: tuple[Seen, ...]
+    names: tuple[str, ...]  # of the last of those
+    handed_on: tuple[int, Entry] | None  # the place of an int that the caller has only read, and that read
+    result: Seen
+    effects: int
+    nodes: range  # its places in the graph
+
+
+Entries = list[Entry | WritingCall | str]  # text is the code of a guard that no entry stands for
+
+
 class Journal:
     def __init__(self, tracked: Callable[[Any], Any], locate: Callable[[], Location | None]) -> None:
-        self._entries: list[Entry | str] = []  # text is the code of a guard that no entry stands for
+        self.entries: Entries = []
         self.open_calls: dict[object, int] = {}  # where the entries of each start, outermost first
         self.cancellations = 0
         self._tracked = tracked
@@ -54,26 +69,26 @@ class Journal:
             self.open_calls.clear()
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[list[Entry | str]]:
+    def call(self) -> Iterator[Entries]:
         """The list gets the entries of a call when that returns, unless it was cancelled or has too many."""
         for outer, start in list(self.open_calls.items()):
-            if len(self._entries) - start > _MOST_ENTRIES:
+            if len(self.entries) - start > _MOST_ENTRIES:
                 del self.open_calls[outer]
         if not self.open_calls:
-            self._entries = []
+            self.entries = []
         token = object()
-        self.open_calls[token] = len(self._entries)
-        entries: list[Entry | str] = []
+        self.open_calls[token] = len(self.entries)
+        entries: Entries = []
         try:
             yield entries
             if token in self.open_calls:
-                entries += self._entries[self.open_calls[token] :]
+                entries += self.entries[self.open_calls[token] :]
         finally:
             self.open_calls.pop(token, None)
 
     def note_guard(self, code: str) -> None:
         if self.open_calls and not self._is_in_entry:
-            self._entries.append(code)
+            self.entries.append(code)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], is_op: bool, opens: bool) -> Any:
         if self._is_in_entry:
@@ -87,7 +102,7 @@ class Journal:
             raise
         self._is_in_entry = False
         if self.open_calls:
-            self._entries.append(Entry(function, args, self.seen(result, opens), self._locate(), is_op, opens))
+            self.entries.append(Entry(function, args, self.seen(result, opens), self._locate(), is_op, opens))
         return result
 
     def run_op(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -27,6 +27,7 @@ from torchwick.frontend.execution.machine import Machine
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.instructions.core import INSTRUCTIONS
 from torchwick.frontend.instructions.interface import Operation
+from torchwick.frontend.instructions.operations import GET_ATTRIBUTE
 from torchwick.frontend.library import sharded
 from torchwick.frontend.objects import iterators, truths
 from torchwick.frontend.objects.classes import Classes
@@ -134,6 +135,8 @@ class Interpreter(Machine):
         may_desugar = self.desugars and self.frame and self.frame.is_resumable
         if may_desugar and operation.desugar and (call := operation.desugar(self, *operands)):
             return self.tail_call(*call)
+        if operation is GET_ATTRIBUTE and self.heap.journal.open_calls:
+            return self.repeats.writing_calls.reading_attribute(lambda: operation.model(self, *operands))
         return operation.model(self, *operands)
 
     def branch(self, frame: Frame, test: Any, targets: dict[bool, int]) -> bool | None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from torchwick.dispatch.fake_tensor import FakeTensor, Memory
 from torchwick.dispatch.schema import behaviour
 from torchwick.dispatch.tracing import Tracing
@@ -20,16 +18,18 @@ _MAY_GIVE_THE_OPERAND = aten.contiguous.default, aten.to.dtype  # in another cal
 @dataclass
 class Template:
     nodes: Sequence[Node]
-    operands: list[Value]
-    results: list[Value]
+    operands: Sequence[FakeTensor]
+    results: Sequence[FakeTensor]
+    inputs: list[Value]  # what those were in the graph
+    outputs: list[Value]
     location: Location | None  # of the call
 
     def copy(self, tracing: Tracing, location: Location | None, *operands: FakeTensor) -> tuple[FakeTensor, ...]:
-        renamed = dict(zip(self.operands, map(tracing.value_of, operands)))
+        renamed = dict(zip(self.inputs, map(tracing.value_of, operands)))
         for node in self.nodes:
             place = location if node.location == self.location else node.location
             tracing.graph.nodes.append(node.repeated(renamed, place, tracing.section))
-        fakes = tuple(tracing.fake_of(renamed[value]) for value in self.results)
+        fakes = tuple(tracing.fake_of(renamed[value]) for value in self.outputs)
         for fake in fakes:
             fake.is_traced = True
         return fakes
@@ -46,7 +46,7 @@ def template_of(
     memories: list[Memory] = [fake.memory for fake in results]
     are_new = len({*memories} - {fake.memory for fake in operands}) == len(results)
     is_marked = any(fake.requires_grad or fake.may_be_another or fake.memory.is_literal for fake in results)
-    if torch.is_grad_enabled() or is_marked or not are_new or any(memory.is_absent_gradient for memory in memories):
+    if is_marked or not are_new or any(memory.is_absent_gradient for memory in memories):
         return None
     given = list(map(tracing.value_of, operands))
     known = set(given)
@@ -57,4 +57,4 @@ def template_of(
     made = list(map(tracing.value_of, results))
     if not known.issuperset(made) or any(value.node and value.node.op in _MAY_GIVE_THE_OPERAND for value in made):
         return None
-    return Template(nodes, given, made, location)
+    return Template(nodes, operands, results, given, made, location)

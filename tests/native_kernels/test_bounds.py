@@ -67,8 +67,19 @@ def test_leftover_columns_and_broken_runs_stay_inside_their_buffers(stride, at_e
     )
 
 
-def check_fenced(function, shapes, layout, at_end):
-    tensors = [torch.randn(shape) / 2 for shape in shapes]
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
+def test_whole_loads_of_narrow_cells_stay_in_their_pages(dtype, at_end):
+    def moves(x):
+        return functional.pad(x, (3, 9, 2, 2)), x.flip(1), x[:, ::2].clone(), x.amax(1)
+
+    check_fenced(moves, [(211, 21)], "contiguous", at_end, dtype)
+
+
+def check_fenced(function, shapes, layout, at_end, dtype=torch.float32):
+    tensors = [
+        (torch.randn(shape) / 2 if dtype.is_floating_point else torch.randint(3, shape)).to(dtype) for shape in shapes
+    ]
     tensors = [fenced(x.shape, laid_out(x.shape, layout), x.dtype, at_end).copy_(x) for x in tensors]
     want, compiled = function(*tensors), torchwick.compile(function, fullgraph=True)
 

@@ -28,7 +28,10 @@ def emit_loops(emitter: Emitter, kernel: Loops) -> None:
         emit_jammed(emitter, kernel, nest, jam)
         return
     nest = _widened(nest, kernel)
-    if typical(volume(kernel.variables)) >= _MANY_ELEMENTS:  # a masked access takes up to twice as long
+    reads = [scalar.vars for scalar in kernel.walk() if scalar.op == "load"]
+    if (
+        max(typical(volume(variables)) for variables in reads) >= _MANY_ELEMENTS
+    ):  # a masked access takes up to twice as long
         emitter.short_loop = 3
     # Splitting a loop inside a reduction's would have every thread repeat the reduction.
     reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]

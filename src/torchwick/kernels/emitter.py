@@ -286,11 +286,11 @@ class Emitter:
             return self.address_of(read).load().splat(lanes)
         mask = self._mask(condition, along)
         if address.stride(along) == 1:
-            return self.address_of(read).load(lanes, mask)
+            return spans.load_masked(k, self.target, self.address_of(read), lanes, mask)
         if offsets := spans.lane_offsets(address, along, lanes):
             key = "cells", condition, *offsets
             cells = self._once(key, {along, *condition.vars}, lambda: spans.cell_mask(k, offsets, mask))
-            return spans.load_span(self.address_of(read), offsets, cells)
+            return spans.load_span(k, self.target, self.address_of(read), offsets, cells)
         base, spread = self._base_and_offsets(read, along)
         return base.gather(spread, mask)
 
@@ -392,6 +392,8 @@ class Emitter:
         is_short = sum(1 for _ in costs.shallow(factors)) <= _SHORT_BODY
         is_long = type(along.extent) is int and along.extent >= 8 * native
         unrolling = 4 if is_long else 1 if type(along.extent) is int else 2
+        while is_long and -along.extent % (native * unrolling) > along.extent // 4:  # or too many lanes would be idle
+            unrolling //= 2
         width = lanes_for(along, native * (unrolling if is_short and is_alone else 1))
         return [*(var for var in order if var is not along), along], width
 

@@ -1,4 +1,4 @@
-"""Reads whose lanes lie close together, and writes of a vector's first lanes, without the slow general instructions."""
+"""Reads and writes of some of a vector's lanes, or of cells close together, without the slow general instructions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from torchwick.host.target import Target
 from torchwick.ir.index import Index, Quotient, Var
 from torchwick.kernels.ir.builder import Builder
-from torchwick.kernels.ir.values import Integer, Type, Value
+from torchwick.kernels.ir.values import INT, Integer, Type, Value
 
 _MOST_VECTORS = 4
+_SMALLEST_PAGE = 4096
 
 
 def lane_offsets(address: Index, along: Var, lanes: int) -> list[int] | None:
@@ -58,8 +60,21 @@ def cell_mask(k: Builder, offsets: list[int], mask: Value | None, is_exact: bool
     return wanted < 0  # type: ignore[no-any-return]
 
 
-def load_span(first: Value, offsets: list[int], cells: Value) -> Value:
-    return (first + -offsets[0]).load(_width(offsets), cells).shuffle(offsets)
+def load_masked(k: Builder, target: Target, place: Value, lanes: int, mask: Value | None) -> Value:
+    """Where no instruction masks such narrow cells, it loads them all, if they lie in a page that is sure to exist."""
+    size = place.type.dtype.itemsize
+    if mask is None or target.has_mask_registers or size >= 4:
+        return place.load(lanes, mask)
+    is_unwanted = (~mask).all()
+    is_in_one_page = (place.bits_as(INT) & (_SMALLEST_PAGE - 1)) <= _SMALLEST_PAGE - size * lanes
+    spare = k.stack(lanes, place.type.dtype)
+    with k.when(~is_in_one_page):
+        spare.store(place.load(lanes, mask))
+    return k.select(mask, k.select(is_in_one_page & ~is_unwanted, place, spare).load(lanes), 0)  # type: ignore[no-any-return]
+
+
+def load_span(k: Builder, target: Target, first: Value, offsets: list[int], cells: Value) -> Value:
+    return load_masked(k, target, first + -offsets[0], _width(offsets), cells).shuffle(offsets)
 
 
 def store_span(first: Value, offsets: list[int], vector: Value, cells: Value) -> None:

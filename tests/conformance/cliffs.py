@@ -22,7 +22,7 @@ import torchwick
 
 ELEMENTS = 500_000
 LEAST_RATIO = 0.8
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 0.03  # a call is at its steady speed after about twenty
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 0.03
 # A call of compiled code costs some microseconds, and so a case that eager does sooner is small.
 LARGE_SECONDS, LONGEST_SECONDS = 50e-6, 0.05
 WINDOWED = ("conv", "pool", "interpolate", "upsample", "embedding", "pad", "unfold", "pixel")

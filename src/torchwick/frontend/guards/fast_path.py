@@ -23,7 +23,7 @@ from torchwick.frontend.values import NATIVE_METHOD_TYPES, is_atom, metadata_of,
 from torchwick.host import memory, pyruntime
 from torchwick.host.pysource import FunctionWriter
 
-_FIRST_SNAPSHOT = 20  # calls. A snapshot costs about as much as that many runs of the guards.
+_FIRST_SNAPSHOT = 4  # calls. It costs about thirty runs of the guards, but what has had so many calls will have more.
 _LONG_LIVED = 200  # calls. After that, a change is taken to be an event, like `train()`, and no habit.
 _FEW_STEPS = 100
 _INTERPRETED_RUNS = 200

@@ -43,14 +43,23 @@ class DataDependentHints:
         self._runs = 0
         self._sizing_ops: set[Any] = set()  # the custom ops that have to run, as nothing else tells their sizes
 
+    @property
+    def can_spare_a_run(self) -> bool:
+        """For a size from data that the program has not asked for, and which must not cost it a break."""
+        is_possible = self._allowed and not (self._has_effects or collectives.are_in(self._tracing.graph))
+        return is_possible and self._runs < _MOST_RUNS // 4
+
+    @property
+    def _has_effects(self) -> bool:
+        ops = (node.op for node in self._tracing.graph.all_nodes())
+        return any(is_custom(op) and op not in self._sizing_ops for op in ops)
+
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
             return self.below.handle(op, args, kwargs)
         except NeedsData:
             self._sizing_ops.add(op)
-            ops = (node.op for node in self._tracing.graph.all_nodes())
-            has_effects = any(is_custom(other) and other not in self._sizing_ops for other in ops)
-            if not self._allowed or has_effects or behaviour(op).writes:
+            if not self._allowed or self._has_effects or behaviour(op).writes:
                 raise
             given = self._as_given(args[0]) if op is aten._local_scalar_dense.default else None
             if given is None and self._runs == _MOST_RUNS:

@@ -118,6 +118,10 @@ class Interpreter(Machine):
         """Not while a layer keeps track of the tensors that ops make."""
         return not (self.modes.tracks_inference_tensors or torch_private.transforms_active())
 
+    @property
+    def can_spare_a_size_from_data(self) -> bool:
+        return self.hints.can_spare_a_run and not (self.is_in_subgraph or torch_private.transforms_active())
+
     def new_trial(self) -> Interpreter:
         return Interpreter(CapturePlan(may_take_hints=False, is_trial=True))
 

@@ -23,14 +23,16 @@ from torchwick.frontend.bytecode import decoder
 from torchwick.frontend.execution import callers
 from torchwick.frontend.values import ATOM_TYPES, is_permanent
 from torchwick.host import remaking, torch_private
+from torchwick.ir.graph import Node, Value
 from torchwick.ir.symbolic import Scope, Symbolic
+from torchwick.ir.types import TensorType
 from torchwick.ops.primitives import PrimitiveOp
 from torchwick.ops.table import PRIMITIVES
 from torchwick.runtime.caching import names
 from torchwick.runtime.caching.descriptions import CACHED_FUNCTION, contents_of
 from torchwick.runtime.caching.references import ReferenceReader, ReferenceWriter, Unstorable, is_order_of_bases
 
-_PLAIN = frozenset([int, str, bool, float, bytes, types.NoneType])
+_PLAIN = frozenset([int, str, bool, float, bytes, types.NoneType, Node, Value, TensorType])  # never a reference
 _CONTAINERS = frozenset([tuple, list, dict, set, frozenset])
 _COPIED = ATOM_TYPES | {slice, functools.partial, collections.defaultdict, collections.Counter, types.MethodType}
 _NEVER_COPIED = ("torchwick.frontend.vm", "torchwick.frontend.objects", "torchwick.dispatch.fake", "torchwick.runtime")

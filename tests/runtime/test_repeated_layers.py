@@ -288,3 +288,22 @@ def test_an_exported_layer_is_repeated_and_serves_any_strides(repeated):
     repeated.clear()
     torchwick.compile(model)(torch.randn(6, 8))  # now that export's handlers are there
     assert repeated[max(repeated)] >= LAYERS - 3
+
+
+def routed(layer, x):
+    return layer(x * x.kthvalue(2).values.tanh()[:, None])
+
+
+def with_routing(layers, x):
+    for layer in layers:
+        x = routed(layer, x)
+    return x
+
+
+@torch.no_grad()
+def test_an_op_with_new_symbols_each_time_keeps_only_its_own_call_from_repeating(repeated):
+    model, x = Stack(with_routing), torch.randn(6, 16)
+    compiled = torchwick.compile(model, dynamic=True)
+    assert_same(compiled(x), model(x), **CLOSE)
+    assert_compiled(compiled, 1)
+    assert max(repeated.values()) >= LAYERS - 2

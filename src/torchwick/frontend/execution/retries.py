@@ -22,7 +22,7 @@ class Findings:
     refused_branch: Unsupported | None = None  # why the first of those was, if it was for a branch
     entered_as_loops: set[Any] = field(default_factory=set)  # the tests before a `while` that could not be a branch
     joined_at_return: set[Any] = field(default_factory=set)  # the branches whose paths differ where they first meet
-    repeats_calls: bool = True  # until the ops of one have gone otherwise than before
+    unrepeatable: set[Any] = field(default_factory=set)  # the lines whose ops went otherwise in a repeated call
     repeats_around_writes: bool = True  # until one has gone otherwise after an inner call that writes
     runs_whole: dict[int, bool] = field(default_factory=dict)  # by id, for functions marked with `allow_in_graph`
     constant_results: list[Any] = field(default_factory=list)  # of the calls marked with `assume_constant_result`

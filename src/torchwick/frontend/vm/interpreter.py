@@ -47,6 +47,7 @@ from torchwick.host import interrupts, torch_private
 MOST_STEPS = 200_000  # calls, loop passes and tensor ops; a 30-layer language model takes about 20,000
 _MOST_TRIAL_STEPS = 2_000
 _DEEPEST_CALLS = 300
+_MOST_UNREPEATABLE = 3  # lines, each of which has cost an attempt
 
 _NUMPY, _MODULES = (module.__path__[0] + os.sep for module in (numpy, torch.nn.modules))
 
@@ -111,7 +112,7 @@ class Interpreter(Machine):
         plan = self.plan
         is_special = plan.is_transformed or plan.is_trial or self.desugars or self.heap.wrappers
         is_nested = self.is_in_subgraph or self.selectors or self.handling is not None
-        return plan.findings.repeats_calls and not (is_special or is_nested)
+        return len(plan.findings.unrepeatable) < _MOST_UNREPEATABLE and not (is_special or is_nested)
 
     @property
     def may_copy_nodes(self) -> bool:

@@ -8,10 +8,11 @@ like of what it gave before, the same ops follow on its own tensors. Only inner 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -107,12 +108,16 @@ class Repeats:
         is_over = not any(generator.may_clean_up for generator in vm.generators[generators:])
         has_done_no_more = len(vm.heap.effects) - effects == effects_in(entries) and hints == vm.hints.count
         if entries and has_done_no_more and are_lent_dicts_intact(entries) and is_over and is_tensors_and_atoms(result):
-            records.append(Record(arguments, entries, stretches_of(entries), journal.seen(result), location))
-            if vm.may_copy_nodes and not torch.is_grad_enabled():
-                self._add_templates(records[-1], first_node)
+            record = Record(arguments, entries, stretches_of(entries), journal.seen(result), location)
+            unrepeatable = vm.plan.findings.unrepeatable
+            if not (unrepeatable and any(op.location in unrepeatable for each in record.stretches for op in each.ops)):
+                records.append(record)
+                self._add_templates(record, first_node)
         return result
 
     def _add_templates(self, record: Record, first_node: int) -> None:
+        if not self._vm.may_copy_nodes or torch.is_grad_enabled():
+            return
         tracing = self._vm.tracing
         needed = set(map(id, _tensors_in([record.result])))
         between = [stretch.then.nodes for stretch in record.stretches if stretch.then]
@@ -140,36 +145,32 @@ class Repeats:
         return True
 
     def _run_ops(self, record: Record, matching: Matching) -> Any:
+        """From here on it is too late to interpret the call instead, so a difference costs an attempt."""
         for number, stretch in enumerate(record.stretches):
             is_alike = number == 0 or self._reads_alike(record, stretch.reads, matching)
-            is_alike = is_alike and self._ops_alike(record, stretch, matching)
+            if is_alike:
+                self._run_stretch(record, stretch, matching)
             self.location = None
             if not is_alike or (stretch.then and not self.writing_calls.again(stretch.then, matching)):
-                self._give_up(record)
+                self._vm.plan.findings.repeats_around_writes = False
+                raise Retry
         return map_leaves(FakeTensor, matching.counterpart, record.result.value)
 
-    def _ops_alike(self, record: Record, stretch: Stretch, matching: Matching) -> bool:
+    def _run_stretch(self, record: Record, stretch: Stretch, matching: Matching) -> None:
         if template := stretch.template:
             self.location = None
             results = self._journal.run_op(self._copy_nodes, template, *map(matching.counterpart, template.operands))
-            return all(map(matching.bind, template.results, results))
+            for old, new in zip(template.results, results):
+                matching.bind(old, new)
+            return
         for entry in stretch.ops:
             self._go_to(record, entry)
-            try:
+            with contextlib.suppress(Unsupported, Raised):
                 result = self._journal.run_op(entry.function, *map_leaves(FakeTensor, matching.counterpart, entry.args))
-            except (Unsupported, Raised):
-                return False
-            if not matching.matches(entry.result, result, opens=True):
-                return False
-        return True
-
-    def _give_up(self, record: Record) -> NoReturn:
-        """It is too late to interpret the call instead."""
-        if len(record.stretches) > 1:
-            self._vm.plan.findings.repeats_around_writes = False
-        else:
-            self._vm.plan.findings.repeats_calls = False
-        raise Retry
+                if matching.matches(entry.result, result, opens=True):
+                    continue
+            self._vm.plan.findings.unrepeatable.add(entry.location)
+            raise Retry
 
     def _copy_nodes(self, template: Template, *operands: FakeTensor) -> tuple[FakeTensor, ...]:
         self._vm.count_step(len(template.nodes))

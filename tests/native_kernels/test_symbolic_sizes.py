@@ -13,6 +13,7 @@ from torchwick.ir.symbolic import FUNCTIONS, Scope, Symbolic, apply
 from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
+from torchwick.passes.assumptions import inner_symbols
 from torchwick.runtime.backends import Tally, eager_backend, native_backend
 
 r = torch.randn
@@ -307,3 +308,27 @@ def test_strides_that_differ_for_certain_leave_no_guard():
     for x in (r(rows, 2, 64) for rows in (5, 7, 2)):
         assert compiled(x).equal(function(x))
     assert torchwick.stats(compiled).compiles == 2
+
+
+ALONG_A_DIMENSION = {
+    "topk": lambda x: x.topk(3),
+    "topk of columns": lambda x: x.topk(2, 0),
+    "topk of a transpose": lambda x: x.t().topk(1, dim=0),
+    "topk of none": lambda x: x.topk(0),
+    "sort": lambda x: x.t().sort(stable=True, dim=0),
+    "cummax": lambda x: x[:, ::2].cummax(0),
+    "multinomial": lambda x: (x.exp().multinomial(2),),
+}
+
+
+@cases("function", ALONG_A_DIMENSION)
+def test_sorts_and_their_kin_keep_their_operands_sizes(function):
+    def program(x):
+        return [part * 2 for part in function(x)]
+
+    compiled = torchwick.compile(program, dynamic=True, fullgraph=True)
+    for x in r(90, 12), r(5, 8), r(7, 40):
+        got, want = (torch.manual_seed(0) and each(x) for each in (compiled, program))
+        assert all(a.equal(b) for a, b in zip(got, want, strict=True))
+    assert (torchwick.stats(compiled).compiles, torchwick.stats(compiled).eager_calls) == (1, 0)
+    assert not inner_symbols(torchwick.explain(compiled)(x).graphs[0].ir)

@@ -291,7 +291,8 @@ def test_an_exported_layer_is_repeated_and_serves_any_strides(repeated):
 
 
 def routed(layer, x):
-    return layer(x * x.kthvalue(2).values.tanh()[:, None])
+    values, _ = x.kthvalue(2)
+    return layer(x * values.mean().tanh())
 
 
 def with_routing(layers, x):

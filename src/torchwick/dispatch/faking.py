@@ -19,6 +19,9 @@ from torchwick.ir.types import CPU, TensorType, dense_strides
 from torchwick.ops.table import Call, aten
 
 _LARGEST_LITERAL = 64
+# Ops whose results have the shape of their operand, and those that take a count for one of its dimensions.
+_OF_ONE_SHAPE = aten.sort, aten.cummax, aten.cummin, aten.cumprod, aten.logcumsumexp
+_COUNTED = aten.topk, aten.multinomial
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,14 @@ def with_numbers(call: Call, number: Any) -> Call:
 def _generalised(example: TensorType, call: Call, scope: Any) -> TensorType:
     """A symbolic type for a result of which only one example is known. Every replay checks it against the real one.
 
-    Element-wise ops and gradients have the shape of an argument. Any other size gets a symbol, which replay reads.
+    Element-wise ops, gradients and some others follow an argument. Any other size gets a symbol, which replay reads.
     """
+    packet = getattr(call.op, "overloadpacket", None)
+    if example.ndim and (packet in _OF_ONE_SHAPE or (packet in _COUNTED and type(call.args[1]) is int)):
+        shape = list(call.args[0].shape)
+        if packet in _COUNTED:
+            shape[call.args[2] if packet is aten.topk and call.args[2:] else -1] = call.args[1]
+        return example._replace(shape=tuple(shape), strides=example.dense_strides_for(shape))
     shapes = [type.shape for type in leaves(TensorType, call[1:])]
     shapes += [tuple(arg) for arg in call.args if isinstance(arg, list) and any(type(n) is Symbolic for n in arg)]
     shapes = [shape for shape in shapes if tuple(map(example_of, shape)) == example.shape]

@@ -24,6 +24,7 @@ class Store:
         self.scale = 1.5
         self.context = None
         self.calls = 0
+        self.factors = [2.0]
 
     def update(self, x, number, options=None):
         self.rows[number] = torch.cat([self.rows[number], x])
@@ -71,6 +72,11 @@ class Store:
     def enter(self, context):
         self.context = context
 
+    def grows(self, x, number):
+        if number == ODD and len(self.factors) == 1:
+            self.factors.append(3.0)
+        return self.update(x, number)
+
     def count(self):
         self.calls += 1
 
@@ -117,6 +123,12 @@ def chooses_its_number(self, x, store):
     return x + store.update(x, self.number if self.is_own else self.other).mean(0)
 
 
+def iterates(self, x, store):
+    for factor in store.factors:
+        x = x * factor + store.grows(x, self.number).mean(0)
+    return x
+
+
 def counts(self, x, store):
     store.count()
     return x * 2 if store.calls == ODD else x + 1
@@ -131,7 +143,8 @@ ALIKE = {
 }
 UNLIKE = {
     **{name: with_method(name) for name in ("shortens", "raises", "rescales", "reshapes", "gives_its_operand")},
-    **{body.__name__: body for body in (with_options, changes_its_context, also_uses_its_number, counts)},
+    **{body.__name__: body for body in (with_options, changes_its_context, also_uses_its_number)},
+    **{body.__name__: body for body in (iterates, counts)},
 }
 
 

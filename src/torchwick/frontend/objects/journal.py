@@ -46,7 +46,7 @@ class WritingCall(NamedTuple):
     names: tuple[str, ...]  # of the last of those
     handed_on: tuple[int, Entry] | None  # the place of an int that the caller has only read, and that read
     result: Seen
-    effects: int
+    targets: list[int]  # for each of its effects, the id of what that changes
     nodes: range  # its places in the graph
 
 

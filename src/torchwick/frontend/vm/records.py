@@ -77,6 +77,9 @@ class Record:
     def can_be_matched(self, heap: Heap) -> bool:
         """Whether each op's tensors lie where they can be replaced, and every result can be compared."""
         reads = [read for stretch in self.stretches for read in stretch.reads]
+        written = {target for stretch in self.stretches if stretch.then for target in stretch.then.targets}
+        if any(read.opens and id(read.args[1]) in written for read in reads):  # an iterator would see that unnoted
+            return False
         ops = [op for stretch in self.stretches for op in stretch.ops]
         holders: Iterator[Any] = leaves((tuple, slice, dict, list), [op.args for op in ops])
         hides_tensor = any(type(part) is FakeTensor for holder in holders for part in _all_parts(holder))
@@ -116,6 +119,7 @@ class Matching:
         self._record = record
         self._new: dict[int, Any] = {}
         self._old: dict[int, Any] = {}
+        self.opened: set[int] = set()  # the ids of the containers that the call may go on looking into
         self._lent: dict[int, tuple[Seen, dict[str, Any]]] = {}
 
     def counterpart(self, old: Any) -> Any:
@@ -151,6 +155,8 @@ class Matching:
         container = self.counterpart(old)
         if not self.bind(old, container):
             return _FAILED
+        if entry.opens:
+            self.opened.add(id(container))
         try:
             return self._heap.journal.run(entry.function, (reader, container, *rest), False, entry.opens)
         except (Unsupported, Raised):  # it will be raised again, in the right frame

@@ -58,18 +58,18 @@ class WritingCalls:
         arguments = tuple(journal.seen(value, self._is_new_dict(value)) for value in (*args, *kwargs.values()))
         start, first_node, first_effect = len(journal.entries), len(vm.tracing.graph.nodes), len(vm.heap.effects)
         result = call()
-        effects = len(vm.heap.effects) - first_effect
-        if not (effects and journal.open_calls and vm.plan.findings.repeats_around_writes):
+        targets = self._targets_since(first_effect)
+        if not (targets and journal.open_calls and vm.plan.findings.repeats_around_writes):
             return result
         hands_on = expected and expected.function is function and expected[2:] == self._place()
-        if not hands_on and effects == effects_in(journal.entries[start:]):  # calls inside it stand for them already
+        if not hands_on and len(targets) == effects_in(journal.entries[start:]):  # calls inside it stand for them
             return result
         can_stand = vm.heap.tracked(function) and all(can_be_compared(vm.heap, each) for each in arguments)
         if can_stand and is_tensors_and_atoms(result) and not self._has_reshaped_since(first_node):
             read: Any = journal.entries[start - 1] if hands_on else None
             handed_on = (len(arguments) - expected.from_end, read) if expected and hands_on else None
             nodes = range(first_node, len(vm.tracing.graph.nodes))
-            entry = WritingCall(function, arguments, tuple(kwargs), handed_on, journal.seen(result), effects, nodes)
+            entry = WritingCall(function, arguments, tuple(kwargs), handed_on, journal.seen(result), targets, nodes)
             journal.entries[start - bool(handed_on) :] = [entry]
             if not are_lent_dicts_intact(journal.entries):
                 journal.cancel()
@@ -86,14 +86,19 @@ class WritingCalls:
                 return False
             self._argument = _Argument(call.function, len(given) - place, *self._place())
         count = len(given) - len(call.names)
-        cancellations, first_node = journal.cancellations, len(vm.tracing.graph.nodes)
+        cancellations = journal.cancellations
+        first_node, first_effect = len(vm.tracing.graph.nodes), len(vm.heap.effects)
         try:
             result = vm.call(call.function, *given[:count], **dict(zip(call.names, given[count:])))
         except (Unsupported, Raised):
             return False
         if cancellations != journal.cancellations or self._has_reshaped_since(first_node):
             return False
-        return matching.matches(call.result, result) and matching.lent_dicts_match()
+        is_unnoticed = matching.opened.isdisjoint(self._targets_since(first_effect)) and matching.lent_dicts_match()
+        return is_unnoticed and matching.matches(call.result, result)
+
+    def _targets_since(self, first_effect: int) -> list[int]:
+        return [id(effect.args[0]) if effect.args else 0 for effect in self._vm.heap.effects[first_effect:]]
 
     def _place(self) -> tuple[Frame | None, int]:
         frame = self._vm.frame
@@ -137,7 +142,7 @@ def _remade(seen: Seen, matching: Matching) -> Any:
 
 
 def effects_in(entries: Entries) -> int:
-    return sum(entry.effects for entry in entries if type(entry) is WritingCall)
+    return sum(len(entry.targets) for entry in entries if type(entry) is WritingCall)
 
 
 def are_lent_dicts_intact(entries: Entries) -> bool:

@@ -23,6 +23,10 @@ def in_background(function, **options):
     return torchwick.compile(function, options={"background": True}, **options)
 
 
+def run_script(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+
+
 @pytest.fixture
 def gate(monkeypatch):
     """Lowering waits until this is set."""
@@ -123,5 +127,33 @@ torchwick.compile(model, options={{"background": True}})(torch.ones(3, 8))
 time.sleep(0.1)
 {ending}
 """
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+    finished = run_script(script)
     assert finished.returncode in (0, -2, 0xC000013A) and "torchwick" not in finished.stderr
+
+
+def test_an_exit_waits_for_a_job_to_free_its_tensors():
+    finished = run_script("""
+import threading, torch
+from torchwick.host import background
+ending = threading.Event()
+class Held:
+    def __del__(self):
+        ending.set()
+        print(sum(torch.ones(10_000).sum().item() for _ in range(2000)))
+background.start(lambda held=Held(): None, when_lost=print)
+ending.wait()
+""")
+    assert (finished.returncode, finished.stdout.strip()) == (0, "20000000.0")
+
+
+def test_a_thread_compiles_after_the_main_one_has_ended():
+    finished = run_script("""
+import threading, torch, torchwick
+compiled = torchwick.compile(torch.nn.Sequential(*(torch.nn.Linear(80 + n, 81 + n) for n in range(8))))
+def serve():
+    threading.main_thread().join()
+    compiled(torch.ones(30, 80))
+    print(torchwick.stats(compiled).fallbacks, torchwick.stats(compiled).kernels > 0)
+threading.Thread(target=serve).start()
+""")
+    assert finished.stdout.strip() == "() True"

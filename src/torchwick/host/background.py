@@ -25,7 +25,7 @@ class _Stopped(BaseException):
 class _Job(threading.Thread):
     def __init__(self, work: Callable[[], None], when_lost: Callable[[], None]) -> None:
         super().__init__(name="torchwick compile", daemon=True)
-        self.when_lost = when_lost
+        self.when_lost: Callable[[], None] | None = when_lost  # until the work is done
         self.is_stopped = False
         self.slice_ends = 0.0
         self._work = work
@@ -39,22 +39,26 @@ class _Job(threading.Thread):
         except _Stopped:
             pass
         finally:
-            _jobs.remove(self)
             interrupts.at_each_safe_point.remove(_give_way)
+            self.when_lost = None
+            del self._work, self._variables
 
 
+# A job stays here until its thread has gone, since to free its tensors is to be inside PyTorch too.
 _jobs: list[_Job] = []
+_starting = pyruntime.brief_lock()
 
 
 def start(work: Callable[[], None], when_lost: Callable[[], None]) -> None:
     """A forked child has no threads, so there `when_lost` is called in place of what is left of `work`."""
-    _jobs.append(job := _Job(work, when_lost))
-    interrupts.at_each_safe_point.append(_give_way)
-    try:
-        job.start()
-    except RuntimeError:  # as at exit
-        _jobs.remove(job)
-        interrupts.at_each_safe_point.remove(_give_way)
+    job = _Job(work, when_lost)
+    with _starting:
+        interrupts.at_each_safe_point.append(_give_way)
+        try:
+            job.start()
+        except RuntimeError:  # as at exit
+            interrupts.at_each_safe_point.remove(_give_way)
+        _jobs[:] = filter(_Job.is_alive, [*_jobs, job])
 
 
 def is_in_a_job() -> bool:
@@ -93,7 +97,8 @@ def _forget_jobs() -> None:
     _jobs.clear()
     interrupts.at_each_safe_point.clear()
     for job in lost:
-        job.when_lost()
+        if job.when_lost:
+            job.when_lost()
 
 
 pyruntime.at_fork(after_in_child=_forget_jobs)

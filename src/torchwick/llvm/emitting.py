@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import ctypes
 import os
 from typing import Any
@@ -58,8 +59,13 @@ def object_files(functions: list[Rendered], target: Target) -> list[bytes]:
     """They may call into each other, and so must be linked together."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores - background.is_in_a_job(), sum(map(_cost, functions)) // _WORTH_A_THREAD, len(functions))
-    if threads <= 1:
-        return [object_code(functions, target_machine(target))]
+    if threads > 1:
+        with contextlib.suppress(RuntimeError):  # no pool takes work once the main thread has ended
+            return _on_threads(functions, target, threads)
+    return [object_code(functions, target_machine(target))]
+
+
+def _on_threads(functions: list[Rendered], target: Target, threads: int) -> list[bytes]:
     # More parts than threads, longest first, since the length of a function's text only hints at its time.
     parts: list[list[Rendered]] = [[] for _ in range(min(2 * threads, len(functions)))]
     for function in sorted(functions, key=_cost, reverse=True):

@@ -326,3 +326,41 @@ def test_functions_that_cannot_be_resumed_run_whole_in_cpython():
     compiled = torchwick.compile(function)
     assert_same(compiled(torch.ones(2)), function(torch.ones(2)))
     assert torchwick.stats(compiled).kernels and not torchwick.stats(compiled).eager_calls
+
+
+def side_that_fits(limit, draw):
+    while (side := round(draw() * 30) + 2) > limit:
+        pass
+    return {"side": side}
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random])
+def test_rejection_sampling_compiles_once(draw):
+    def crop(x):
+        side = side_that_fits(12, draw)["side"]
+        return (x[:side, :side] * 2).sum(0)
+
+    compiled, x = torchwick.compile(crop), torch.randn(16, 16)
+    for seed in range(20):
+        results = []
+        for function in (compiled, crop):
+            torch.manual_seed(seed), random.seed(seed)
+            results.append((function(x), draw()))
+        assert_same(*results)
+    stats = torchwick.stats(compiled)
+    assert (stats.compiles, stats.breaks, stats.eager_calls) == (2, 1, 0) and stats.kernels
+
+
+def test_a_random_loop_that_works_on_tensors_stays_in_the_graph():
+    def some_layers(x):
+        for _ in range(2):
+            if random.random() < 0.5:
+                x = x.sin()
+        return x
+
+    compiled = torchwick.compile(lambda x: some_layers(x) + 1)
+    random.seed(0)
+    got = compiled(torch.ones(3))
+    random.seed(0)
+    assert_same(got, some_layers(torch.ones(3)) + 1)
+    assert torchwick.stats(compiled).breaks == 0

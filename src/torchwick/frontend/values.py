@@ -135,6 +135,10 @@ class ExemptBreak(Unsupported):
     """The step can be captured, but this time it must run at its own moment. So `fullgraph=True` allows the break."""
 
 
+class PicksNumbers(Unsupported):
+    """The call is left to CPython, and the numbers that it returns will vary."""
+
+
 class NeedsText(Unsupported):
     """A string that was put off is needed after all."""
 

@@ -23,7 +23,7 @@ from torchwick.errors import (
     is_library,
 )
 from torchwick.frontend.breaks.concrete import take_one_step
-from torchwick.frontend.breaks.resuming import Invocation, Resumption
+from torchwick.frontend.breaks.resuming import Invocation, Resumption, stack_label
 from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
 from torchwick.frontend.execution.frames import Suspension
 from torchwick.frontend.execution.plan import CapturePlan
@@ -85,6 +85,7 @@ class Compiler:
         self.usage = Usage()
         self._tallies: list[Tally] = []
         self._idle_pieces = 0
+        self._stops_for_numbers = False
         self.recompiles: list[Recompile] = []
         self._compiles = self._loaded = self._eager_calls = 0
         self._breaks: set[tuple[str, Location | None]] = set()
@@ -117,8 +118,15 @@ class Compiler:
                 return result
             take_one_step(result)
             site = self._sites.get(place := result.place)
-            site = site or self._sites.setdefault(place, Site(self.settings.dynamic, trusts_errors=False))
+            site = site or self._sites.setdefault(place, self._site_after(result))
             result = self._enter(site, Resumption(result.frames, result.handling))
+
+    def _site_after(self, suspension: Suspension) -> Site:
+        site = Site(self.settings.dynamic, trusts_errors=False)
+        if self._stops_for_numbers:
+            frame = suspension.frames[-1]
+            site.history.varying_result = stack_label(frame, len(frame.stack) - 1)
+        return site
 
     def _enter(self, site: Site, start: Start) -> Any:
         if torch_private.is_intercepted():
@@ -293,22 +301,11 @@ class Compiler:
     def _compile(self, site: Site, start: Start, in_background: bool) -> Variant | Raises:
         if site.variants:
             self._note_recompile(site.variants, start)
-        may_break = not (self.settings.fullgraph or self.settings.is_quiet)
-        speculations = sum(variant.speculates for variant in site.variants)
-        may_take_hints = (speculations < _MOST_SPECULATIONS or not may_break) and not self.settings.is_transformed
-        plan = CapturePlan(site.history, may_take_hints=may_take_hints, is_transformed=self.settings.is_transformed)
-        plan = replace(plan, inlines_compiled=not self.settings.is_optional, is_native=self.settings.is_native)
-        runs_once = self.settings.backend in (native_backend, eager_backend) and not self.settings.foreign
-        plan = replace(plan, keeps_collectives=runs_once and not self.settings.is_transformed)
-        carries_subclasses = may_break and self._idle_pieces < _MOST_IDLE_PIECES
-        traces_wrappers = carries_subclasses or not may_break
-        plan = replace(
-            plan, may_break=may_break, carries_subclasses=carries_subclasses, traces_wrappers=traces_wrappers
-        )
+        plan = self._plan_for(site)
         entries = self._entries_for(site, start, plan)
         if not entries or not (variant := entries.find(start.args, start.kwargs)):
             with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
-                outcome = capture(start, plan, may_break=may_break, trusts_errors=site.trusts_errors)
+                outcome = capture(start, plan, may_break=plan.may_break, trusts_errors=site.trusts_errors)
                 if isinstance(outcome, Raises):
                     return outcome
                 if in_background and isinstance(outcome, Captured) and self._has_only_our_back_end:
@@ -316,12 +313,29 @@ class Compiler:
                 variant = self._variant_for(outcome)
                 if entries and isinstance(outcome, Captured):
                     entries.keep(variant, outcome.provenance)
-                if (
-                    type(start) is Resumption
-                ):  # the capture's garbage holds the frames' values, and delays their cleanup
+                # The capture's garbage holds the frames' values, and delays their cleanup.
+                if type(start) is Resumption:
                     del outcome
                     gc.collect(0)
         return self._add(site, variant)
+
+    def _plan_for(self, site: Site) -> CapturePlan:
+        settings = self.settings
+        may_break = not (settings.fullgraph or settings.is_quiet)
+        speculations = sum(variant.speculates for variant in site.variants)
+        carries_subclasses = may_break and self._idle_pieces < _MOST_IDLE_PIECES
+        runs_once = settings.backend in (native_backend, eager_backend) and not settings.foreign
+        return CapturePlan(
+            site.history,
+            may_take_hints=(speculations < _MOST_SPECULATIONS or not may_break) and not settings.is_transformed,
+            is_transformed=settings.is_transformed,
+            is_native=settings.is_native,
+            carries_subclasses=carries_subclasses,
+            traces_wrappers=carries_subclasses or not may_break,
+            may_break=may_break,
+            inlines_compiled=not settings.is_optional,
+            keeps_collectives=runs_once and not settings.is_transformed,
+        )
 
     def _add(self, site: Site, variant: Variant) -> Variant:
         self._count(variant, 1)
@@ -338,9 +352,8 @@ class Compiler:
                 entries.keep(native, captured.provenance)
             with _compiling:
                 site.replace(interim, *filter(None, [native]))
-                if (
-                    native and native.tally and any(tally is interim.tally for tally in self._tallies)
-                ):  # or it was reset
+                was_reset = not any(tally is interim.tally for tally in self._tallies)
+                if native and native.tally and not was_reset:
                     self._tallies = [*self._tallies, native.tally]
 
         start_native_variant(captured, self._faults, not self.settings.is_optional, deliver)
@@ -366,6 +379,7 @@ class Compiler:
         self._loaded += change * variant.is_loaded
         self._tallies = [tally for tally in self._tallies if tally is not variant.tally] + [variant.tally] * change
         self._idle_pieces = 0 if variant.has_ops else self._idle_pieces + variant.stops_at_subclass
+        self._stops_for_numbers |= variant.stops_for_numbers
         if variant.broken_by:
             cause, location, remedy = variant.broken_by
             logger.info("%s", describe(f"`{self.name}` has a break: {cause}", location, remedy))

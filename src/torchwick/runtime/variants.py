@@ -13,7 +13,7 @@ from torchwick.frontend.capture import Captured
 from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.guards.sources import Dimension, Source, Symbol
-from torchwick.frontend.values import NextItem, UsesSubclass
+from torchwick.frontend.values import NextItem, PicksNumbers, UsesSubclass
 from torchwick.host.pysource import positional_names
 from torchwick.ir.symbolic import Symbolic
 from torchwick.runtime.backends import Tally, as_transaction
@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     broken_by: tuple[str, Location | None, str] | None = None  # the cause, its place and a remedy
     has_ops: bool = True
     stops_at_subclass: bool = False
+    stops_for_numbers: bool = False
     is_loaded: bool = False  # from the disk cache
 
     def symbols_for(self, scope: dict[str, Any], varying: Mapping[int, Mapping[int, Any]]) -> dict[Any, Symbolic]:
@@ -67,6 +68,7 @@ def variant_of(captured: Captured, check: GuardCheck, run: Callable[..., Any], t
         else None,
         has_ops=bool(captured.graph.nodes),
         stops_at_subclass=isinstance(reason, UsesSubclass),
+        stops_for_numbers=isinstance(reason, PicksNumbers),
     )
 
 

@@ -99,12 +99,16 @@ def _restore(ours: Generator, state: tuple[Frame, Any]) -> None:
     relays.restore(ours, *state)
 
 
+def stack_label(frame: Frame, place: int) -> str:
+    return f"{frame.code.co_name}.stack[{place}]"
+
+
 def _adopted(heap: Heap, frame: Frame, origin: Source) -> Frame:
     def entry(part: str, key: int | str, label: str) -> Source:
         return Item(Attribute(origin, part), heap.guards.constant(key), label)
 
     def on_stack(place: int, value: Any) -> Any:
-        source = entry("stack", place, f"{frame.code.co_name}.stack[{place}]")
+        source = entry("stack", place, stack_label(frame, place))
         if value is NULL or value is MISSING:
             heap.guards.identity(source, value)
             return value

@@ -25,6 +25,7 @@ class DynamicValues:
     def __init__(self, dynamic: bool | None = None) -> None:
         self.dynamic = dynamic
         self.expects_sequences = False  # tensors of integers are token ids, whose sizes vary from the first call
+        self.varying_result: str | None = None  # the label of a value whose numbers vary from the first call
         self._first: dict[Any, Any] = {}
         self._first_sizes: set[int] = set()  # of those that vary
         self._varying: set[Any] = set()
@@ -54,7 +55,7 @@ class DynamicValues:
     def summary(self) -> str:
         """Equal for histories from which captures would be alike."""
         varying = sorted(map(repr, self._varying))
-        return repr((self._first, varying, list(self._declared.values()), self.expects_sequences))
+        return repr((self._first, varying, list(self._declared.values()), self.expects_sequences, self.varying_result))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_declared": {}}
@@ -71,6 +72,7 @@ class DynamicValues:
         if type(value) not in (int, float) or not label or label.endswith("()"):
             return False
         varies = self.earlier(label, value) is not None or bool(self.dynamic and is_argument)
+        varies |= self.dynamic is None and bool(self.varying_result and label.startswith(self.varying_result))
         return varies and (abs(value) < LARGEST_INT if type(value) is int else 0 < abs(value) < math.inf)
 
     def _is_likely_to_vary(self, key: Any, size: int, tensor: torch.Tensor) -> bool:

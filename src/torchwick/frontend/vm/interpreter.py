@@ -27,7 +27,7 @@ from torchwick.frontend.execution.machine import Machine
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.instructions.core import INSTRUCTIONS
 from torchwick.frontend.instructions.interface import Operation
-from torchwick.frontend.instructions.operations import GET_ATTRIBUTE
+from torchwick.frontend.instructions.operations import COMPARE, GET_ATTRIBUTE
 from torchwick.frontend.library import sharded
 from torchwick.frontend.objects import iterators, truths
 from torchwick.frontend.objects.classes import Classes
@@ -37,7 +37,7 @@ from torchwick.frontend.objects.shadows import Shadows
 from torchwick.frontend.torch_state.gradients import Gradients
 from torchwick.frontend.torch_state.modes import Modes
 from torchwick.frontend.values import Fault, NextItem, Raised, Uncapturable
-from torchwick.frontend.vm import calls
+from torchwick.frontend.vm import calls, rejection
 from torchwick.frontend.vm.after_collectives import AfterCollectives
 from torchwick.frontend.vm.custom_writes import BreakingAtCustomWrites
 from torchwick.frontend.vm.hints import DataDependentHints
@@ -96,6 +96,7 @@ class Interpreter(Machine):
         self.cached_calls: list[Any] = []  # those of cached functions, with None for one that is not to be repeated
         self.constant_calls = 0  # of functions that are marked as having a constant result
         self.tracebacks: dict[int, tuple[BaseException, list[callers.Caller]]] = {}  # by the exception's id
+        self._deciding: set[Frame] = set()  # those that have compared numbers from data in a loop
         self._clock = self._steps = self._depth = 0
 
     @property
@@ -142,7 +143,18 @@ class Interpreter(Machine):
             return self.tail_call(*call)
         if operation is GET_ATTRIBUTE and self.heap.journal.open_calls:
             return self.repeats.writing_calls.reading_attribute(lambda: operation.model(self, *operands))
+        if operation is COMPARE and self.hints.count and self.plan.may_break:
+            return self._compare_data(*operands)
         return operation.model(self, *operands)
+
+    def _compare_data(self, *operands: Any) -> Any:
+        frame, nodes = self.frame, self.tracing.graph.nodes
+        count = len(nodes)
+        result = COMPARE.model(self, *operands)
+        has_assumed = len(nodes) > count and type(result) is bool
+        if has_assumed and frame and frame.is_resumable and frame.caller and rejection.is_in_a_loop(frame):
+            self._deciding.add(frame)
+        return result
 
     def branch(self, frame: Frame, test: Any, targets: dict[bool, int]) -> bool | None:
         if not (truths.is_undecided(test) or truths.is_truth(test)):
@@ -189,11 +201,15 @@ class Interpreter(Machine):
             self.catches |= ("match_exception", None) in frame.program.instructions
         self._depth += 1
         was_interpreting, self.tracing.is_interpreting = self.tracing.is_interpreting, True
+        start = len(self.tracing.graph.nodes)
         try:
-            return super().run(frame, error)
+            result = super().run(frame, error)
         finally:
             self.tracing.is_interpreting = was_interpreting
             self._depth -= 1
+        if frame in self._deciding:
+            rejection.refuse_sampler(frame, self.tracing.graph.nodes[start:], result)
+        return result
 
     def unwind(self, frame: Frame, raised: Raised) -> bool:
         """Notes the line that CPython would add to the exception's traceback."""

@@ -23,7 +23,9 @@ def target_machine(target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     description = llvm.Target.from_triple(target.triple)
-    return description.create_target_machine(target.cpu, target.llvm_features, opt=2, codemodel="jitdefault", jit=True)
+    # A second path for each division of small numbers can take a fifth of LLVM's time, and AMD's dividers need none.
+    features = target.llvm_features + ",-idivq-to-divl" * ("sse4a" in target.features)
+    return description.create_target_machine(target.cpu, features, opt=2, codemodel="jitdefault", jit=True)
 
 
 def _module(functions: list[Rendered], machine: Any) -> Any:

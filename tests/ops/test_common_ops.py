@@ -35,6 +35,8 @@ OF_ANY_SIZE = {
     "bilinear, by a fraction": lambda x: F.interpolate(x, scale_factor=0.7, mode="bilinear"),
     "bilinear, of one pixel": lambda x: F.interpolate(x.mean((2, 3), True), x.shape[-2:], mode="bilinear"),
     "bicubic": lambda x: F.interpolate(x, (31, 5), mode="bicubic", align_corners=True),
+    "bicubic, to a few pixels": lambda x: F.interpolate(x, (2, 1), mode="bicubic"),
+    "nearest, to a few pixels": lambda x: F.interpolate(x, (3, 2)),
     "channels last": lambda x: F.interpolate(x.contiguous(memory_format=torch.channels_last), (7, 40), mode="bilinear"),
     "antialiased": lambda x: F.interpolate(x, (5, 40), mode="bilinear", antialias=True),
     "antialiased bicubic": lambda x: F.interpolate(x, (40, 4), mode="bicubic", antialias=True),

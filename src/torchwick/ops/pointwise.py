@@ -222,6 +222,8 @@ def absolute(x: Scalar) -> Scalar:
 
 @pointwise(aten.sign.default, aten.sgn.default)
 def sign(x: Scalar) -> Scalar:
+    if x.dtype in FLOATS:
+        return where(x > 0, 1, where(x < 0, const(-1, x.dtype), 0))
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 

@@ -93,9 +93,9 @@ class AdaptiveAveragePool:
             taps.append(at.new_var(length // bins + 2 * bool(length % bins)))
             pixel.append(start + taps[-1].index)
             inside = both(inside, nonneg(stop - 1 - pixel[-1]))
-            counts.append(value_of(stop - start))
+            counts.append(value_of(stop - start).to(working(x.dtype)))
         total = reduce("add", taps, masked(inside, x[*at.point[:-2], *pixel].to(working(x.dtype)), 0))
-        return (total / (counts[0] * counts[1]).to(total.dtype)).to(x.dtype)
+        return (total / (counts[0] * counts[1])).to(x.dtype)
 
 
 def _gradient_type(grad: TensorType, x: TensorType, pooled: TensorType) -> TensorType:
@@ -135,7 +135,7 @@ class AdaptiveAveragePoolBackward:
             place.append(pixel * bins // length + variables[-1].index)
             start, stop = _bin(place[-1], length, bins)
             holds = both(holds, nonneg(pixel - start))
-            counts.append(value_of(stop - start))
+            counts.append(value_of(stop - start).to(working(x.dtype)))
         share = grad[*at.point[:-2], *place].to(working(x.dtype))
-        share = share / (counts[0] * counts[1]).to(share.dtype)
+        share = share / (counts[0] * counts[1])
         return reduce("add", variables, masked(holds, share, 0)).to(x.dtype)

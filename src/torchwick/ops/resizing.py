@@ -165,9 +165,23 @@ def _applied(x: Tensor, taps: dict[int, Taps], wanted: TensorType) -> Any:
     return copied_as(total, wanted)
 
 
+def _scattered(grad: Tensor, dim: int, taps: Taps, size: Size) -> Tensor:
+    weights = taps.weights.view(*taps.weights.shape, *[1] * (grad.ndim - dim - 1))
+    shares = (grad.unsqueeze(dim + 1) * weights).flatten(dim, dim + 1)
+    return grad.new_zeros(replaced(grad.shape, dim, size)).index_add(dim, taps.positions.flatten(), shares)
+
+
 def _gradient(grad: Tensor, axes: dict[int, _Axis], taps_for: Callable[[_Axis], Taps]) -> Any:
+    """Where there are fewer taps than old positions, it goes over the taps."""
     wanted = resampled_type(type_of(grad), [from_torch(axis.size) for axis in axes.values()])
-    return _applied(grad, {dim: _transposed(taps_for(axis), axis) for dim, axis in axes.items()}, wanted)
+    taps = {dim: taps_for(axis) for dim, axis in axes.items()}
+    counts = {dim: from_torch(each.weights.numel()) for dim, each in taps.items()}
+    if not all(known_at_most(counts[dim], from_torch(axis.size)) for dim, axis in axes.items()):
+        return _applied(grad, {dim: _transposed(taps[dim], axis) for dim, axis in axes.items()}, wanted)
+    total = widened(grad)
+    for dim in reversed(axes):
+        total = _scattered(total, dim, taps[dim], axes[dim].size)
+    return copied_as(total, wanted)
 
 
 def _axes(x: Tensor, shape: Sequence[Size], plane: Sequence[Size], aligns: bool, scales: Any) -> dict[int, _Axis]:

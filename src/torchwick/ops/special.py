@@ -81,12 +81,16 @@ def digamma(narrow: Scalar) -> Scalar:
     x = narrow.to(torch.float64)
     positive = where(x < 0, 1 - x, x)
     far = positive + 10
+    inverse = 1 / far
     series = const(0, x.dtype)
     for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
-        series = (series + coefficient) / (far * far)
-    total = vmath.log(far) - 0.5 / far - series - 1 / positive
-    for step in range(1, 10):
-        total = total - 1 / (positive + step)
+        series = (series + coefficient) * (inverse * inverse)
+    # The steps' reciprocals as one fraction, as divisions are slow. Beyond the limit they are lost in the rounding.
+    near = where(positive > 1e20, 1e20, positive)
+    above, below = const(1, x.dtype), near + 1
+    for step in range(2, 10):
+        above, below = vmath.fma(above, near + step, below), below * (near + step)
+    total = vmath.log(far) - 0.5 * inverse - series - above / below - 1 / positive
     fraction = x - apply("trunc", x)
     reflected = where(fraction.eq(0), math.nan, total - math.pi / vmath.tan(math.pi * fraction))
     return where(x < 0, reflected, total)

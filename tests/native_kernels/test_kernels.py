@@ -134,3 +134,29 @@ def test_a_large_sum():
     compiled, x = torchwick.compile(totals, fullgraph=True), torch.rand(512, 600)
     assert_same(compiled(x), tuple(total.float() for total in totals(x.double())))
     assert_compiled(compiled, native=True)
+
+
+WITH_EDGES = {
+    "padded": lambda x: F.pad(x, (1, 2, 3, 0, 0, 1), value=7).abs(),
+    "cropped": lambda x: F.pad(x, (-3, 5, 2, -1)) + 1,
+    "reflected": lambda x: F.pad(x, (2, 1, 1, 3), "reflect"),
+    "flipped": lambda x: F.pad(x, (4, 0, 0, 2)).flip(1, 2) * 2,
+    "every other": lambda x: F.pad(x, (3, 4, 5, 0))[:, ::2, 1::3] * 2,
+    "shifted": lambda x: F.pad(x, (1, 1))[..., 2:] - F.pad(x, (0, 0, 1, 0))[:, :-1] + F.pad(x, (1, 1))[..., :-2],
+    "along the shared loop": lambda x: F.pad(x, (0, 0, 0, 0, 9, 2)) * 2,
+    "one row": lambda x: F.pad(x.flatten(), (11, 3)) * 2,
+}
+
+
+@pytest.mark.parametrize("name", WITH_EDGES)
+def test_a_loop_is_split_at_the_edges_of_padding(name, monkeypatch, uncached):
+    monkeypatch.setattr(elementwise, "_MANY_ELEMENTS", 1)
+    for shape, dtype in (((3, 6, 5), torch.float64), ((21, 65, 131), torch.bfloat16), ((40, 9, 23), torch.float32)):
+        check_native(WITH_EDGES[name], torch.randint(-9, 9, shape).to(dtype))
+
+
+def test_the_pieces_of_a_split_loop_need_no_tests(monkeypatch, uncached):
+    functions = []
+    monkeypatch.setattr(calls, "generate", lambda *args: functions.append(generate(*args)) or functions[-1])
+    check_native(lambda x: F.pad(x, (16, 32, 1, 1)) + 1, torch.randn(800, 512))
+    assert ["select" in text_of(generated.function) for generated in functions] == [False]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torchwick.ir.index import volume
+from torchwick.ir.index import Var, volume
 from torchwick.ir.scalar import const
 from torchwick.ir.sizes import typical
 from torchwick.kernels import arithmetic, costs, nests
@@ -14,6 +14,7 @@ from torchwick.kernels.ir.values import Value
 from torchwick.kernels.jamming import emit_jammed, plan_jam
 from torchwick.kernels.nests import Nest
 from torchwick.kernels.row_cache import with_row_kept
+from torchwick.kernels.splitting import MOST_SCALARS, pieces_of
 from torchwick.schedule.kernels import Loops, ScanKernel
 
 _LEAST_PASSES = 8
@@ -28,10 +29,8 @@ def emit_loops(emitter: Emitter, kernel: Loops) -> None:
         emit_jammed(emitter, kernel, nest, jam)
         return
     nest = _widened(nest, kernel)
-    reads = [scalar.vars for scalar in kernel.walk() if scalar.op == "load"]
-    if (
-        max(typical(volume(variables)) for variables in reads) >= _MANY_ELEMENTS
-    ):  # a masked access takes up to twice as long
+    largest_read = max(typical(volume(scalar.vars)) for scalar in kernel.walk() if scalar.op == "load")
+    if largest_read >= _MANY_ELEMENTS:  # a masked access takes up to twice as long
         emitter.short_loop = 3
     # Splitting a loop inside a reduction's would have every thread repeat the reduction.
     reductions = [scalar.vars for scalar in costs.shallow([kernel.value]) if scalar.bound and scalar.vars]
@@ -43,11 +42,29 @@ def emit_loops(emitter: Emitter, kernel: Loops) -> None:
         return
     if along not in ranges:
         kernel = with_row_kept(emitter, kernel, along)
-    parts = emitter.peeled(along, nests.range_of(along, ranges), nest.lanes)
-    with nests.loops(emitter, Nest(nest.order[:-1]), ranges):
-        for within, is_whole in parts:
-            with emitter.loop(along, within, nest.lanes, is_whole=is_whole):
-                emitter.store(kernel.place, kernel.value)
+    budget = MOST_SCALARS if typical(volume(nest.order)) >= _MANY_ELEMENTS else 0
+    _emit_rows(emitter, kernel, nest.order, nest.lanes, ranges, budget)
+
+
+def _emit_rows(
+    emitter: Emitter, kernel: Loops, order: list[Var], lanes: int, ranges: nests.Ranges, budget: int
+) -> None:
+    """The last loop is the vectorised one."""
+    k = emitter.builder
+    var, *inner = order
+    may_split = inner or var not in ranges  # a thread's vectors must start at a multiple of their lanes
+    for start, own, piece, share in pieces_of(kernel, var, budget if may_split else 0):
+        within = nests.range_of(own, ranges)
+        if own is not var and var in ranges:
+            within = k.max(ranges[var][0] - start, 0), k.min(ranges[var][1] - start, own.extent)
+        if inner:
+            with emitter.loop(own, within):
+                _emit_rows(emitter, piece, inner, lanes, ranges, share)
+            continue
+        width = lanes if own is var else lanes_for(own, lanes)
+        for part, is_whole in emitter.peeled(own, within, width):
+            with emitter.loop(own, part, width, is_whole=is_whole):
+                emitter.store(piece.place, piece.value)
 
 
 def _widened(nest: Nest, kernel: Loops) -> Nest:

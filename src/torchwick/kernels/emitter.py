@@ -19,7 +19,7 @@ from torchwick.ir.scalar import TRUE, Scalar, identity, load, working_dtype
 from torchwick.ir.sizes import is_multiple, known_at_most, known_equal
 from torchwick.ir.types import Size
 from torchwick.kernels import arithmetic, costs, spans
-from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.builder import Builder, negated
 from torchwick.kernels.ir.statements import Compound, Team
 from torchwick.kernels.ir.values import BYTES, INT, Integer, Range, Type, Value, pointer
 from torchwick.schedule.memory import aligned
@@ -33,7 +33,7 @@ class _Binding(NamedTuple):
     block: Compound
     lanes: int = 0
     mask: Value | None = None  # the lanes that are in range; None when all are
-    in_range: Value | None = None  # how many are
+    in_range: Integer | None = None  # how many are
 
 
 class Term(NamedTuple):
@@ -103,7 +103,8 @@ class Emitter:
         with k.loop(*within, lanes or 1, carry=carry, name=var.text) as counter:
             self._bindings[var] = _Binding(counter, k.block, lanes)
             if lanes and not is_whole and not is_multiple(var.extent, lanes):
-                count = (within[1] - counter).apply("min", lanes)
+                is_one_pass = type(within[0]) is type(within[1]) is int and 0 < within[1] - within[0] < lanes
+                count = within[1] - within[0] if is_one_pass else (within[1] - counter).apply("min", lanes)
                 self._bindings[var] = _Binding(counter, k.block, lanes, k.first_lanes(count, lanes), count)
             yield counter
         if outer is not None:
@@ -165,6 +166,9 @@ class Emitter:
         if op in ("index", "nonneg"):
             number = self.index(scalar.detail, lanes, _index_dtype(scalar.detail, lanes))
             return number.to(torch.int64) if op == "index" else number >= 0
+        if op == "cast" and scalar.args[0].op == "index" and scalar.dtype.is_floating_point:
+            index = scalar.args[0].detail  # AVX2 converts 64-bit integers one at a time
+            return arithmetic.cast(k, self.index(index, lanes, _index_dtype(index, lanes)), scalar.dtype)
         operands = [self.value(arg, lanes) for arg in scalar.args]
         if op in ("where", "choose"):
             return k.select(*operands)  # type: ignore[no-any-return]
@@ -321,9 +325,9 @@ class Emitter:
             self.address_of(place).store(stored, binding.mask)
         else:
             target = self.address_of(place)
-            with k.when(binding.in_range.eq(lanes)):
+            with k.when(k.equal(binding.in_range, lanes)):
                 target.store(stored)
-            with k.when(binding.in_range.ne(lanes)):
+            with k.when(negated(k.equal(binding.in_range, lanes))):
                 spans.store_first(k, target, stored, binding.in_range)
 
     def _store_neighbours(self, place: Scalar, values: Sequence[Scalar]) -> None:
@@ -394,6 +398,12 @@ class Emitter:
         unrolling = 4 if is_long else 1 if type(along.extent) is int else 2
         while is_long and -along.extent % (native * unrolling) > along.extent // 4:  # or too many lanes would be idle
             unrolling //= 2
+        if (
+            unrolling == 4
+            and along.extent <= self.short_loop * 4 * native
+            and along.extent % (4 * native) == 2 * native
+        ):
+            unrolling = 2  # which needs no mask
         width = lanes_for(along, native * (unrolling if is_short and is_alone else 1))
         return [*(var for var in order if var is not along), along], width
 

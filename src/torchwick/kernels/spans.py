@@ -94,7 +94,12 @@ def interleaved(vectors: list[Value]) -> Value:
 
 
 def store_first(k: Builder, target: Value, vector: Value, count: Integer) -> None:
-    """Through the stack, one cell at a time. Without mask registers, that beats a masked store."""
+    """In narrower vectors, or else through the stack. Without mask registers, that beats a masked store."""
+    if type(count) is int:
+        for width in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+            start = count & -2 * width
+            target[start] = vector.shuffle(range(start, start + width)) if width > 1 else vector.lane(start)
+        return
     cells = k.stack(vector.type.lanes, vector.type.dtype)
     cells.store(vector)
     with k.loop(0, count, is_entered=True, name="lane") as lane:

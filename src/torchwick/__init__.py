@@ -13,7 +13,7 @@ with importing.without_collecting():
     from torchwick.dispatch.hooks import is_compiling
     from torchwick.dispatch.operator import Operator
     from torchwick.errors import BranchMismatch, DataDependent, Error, GraphBreak, GuardFailed, LoadError, TraceWarning
-    from torchwick.frontend.vm.markers import disable, graph_break
+    from torchwick.frontend.steering import disable, graph_break
     from torchwick.host import openmp as _threads  # noqa: F401  (it must see every fork)
     from torchwick.quantization import weights as _weights  # noqa: F401  (`torch.load` must know its class)
     from torchwick.report.api import explain

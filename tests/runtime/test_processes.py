@@ -91,3 +91,20 @@ assert all(getattr(torchwick, name) for name in torchwick.__all__) and not gc.is
 
 def test_entry_points_are_imported_when_they_are_first_named():
     subprocess.run([sys.executable, "-c", LAZY_NAMES], check=True)
+
+
+IMPORTED_IN_A_MODE = """
+import torch, torchwick
+with torch.inference_mode(), torch.device("meta"):
+    @torchwick.compile(fullgraph=True)
+    def step(x):
+        loss = x.square().sum()
+        loss.backward()
+        return loss
+x = torch.ones(3, requires_grad=True)
+assert step(x).grad_fn and x.grad.tolist() == [2, 2, 2] and not torchwick.stats(step).eager_calls
+"""
+
+
+def test_the_modes_at_the_first_use_do_not_last():
+    subprocess.run([sys.executable, "-c", IMPORTED_IN_A_MODE], check=True)

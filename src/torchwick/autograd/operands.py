@@ -16,7 +16,8 @@ from torchwick.ir.types import TensorType
 Layout = tuple[tuple[int, ...], tuple[int, ...], TensorType]  # a shape, its strides, and the rest of the type
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
-_PLAIN_KEYS = torch_private.dispatch_keys(torch.empty(0))
+with torch.inference_mode(False):  # the program may be in any mode when this is imported
+    _PLAIN_KEYS = torch_private.dispatch_keys(torch.empty(0, device="cpu"))
 
 
 def layouts_of(graph: Graph) -> Callable[..., Sequence[Layout]]:

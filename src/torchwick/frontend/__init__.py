@@ -2,7 +2,8 @@
 
 Each part imports only from those before it:
 
-    bytecode, values, guards, execution, objects, control_flow, torch_state, library, instructions, breaks, vm, capture
+    steering, bytecode, values, guards, execution, objects, control_flow, torch_state, library, instructions, breaks,
+    vm, capture
 
 Only `vm` and `capture` know the `Interpreter`. Any other part that needs it says how much in its `interface.py`.
 """

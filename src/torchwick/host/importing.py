@@ -7,6 +7,7 @@ import functools
 import gc
 import hashlib
 import importlib
+import os
 import pathlib
 import time
 from collections.abc import Iterator, Mapping
@@ -22,12 +23,15 @@ def sources_digest() -> str | None:
 
     None if there are no sources, or if an upgrade has replaced one since the import: it is not the code that runs.
     """
-    files = sorted(_PACKAGE.rglob("*.py"))
+    files = sorted(
+        os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names if name.endswith(".py")
+    )
     digest = hashlib.sha256()
     try:
-        for file in files:
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-            status = file.stat()  # on Windows, its ctime is when it was made
+        for path in files:
+            with open(path, "rb", buffering=0) as file:
+                digest.update(hashlib.sha256(file.read()).digest())
+                status = os.fstat(file.fileno())  # on Windows, its ctime is when it was made
             if any(_IMPORTED_AT < moment <= time.time() for moment in (status.st_ctime, status.st_mtime)):
                 return None
     except OSError:

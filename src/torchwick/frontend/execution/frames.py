@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 from torchwick.errors import Location
 from torchwick.frontend.bytecode.decoder import Bytecode, line_at
 from torchwick.frontend.values import MISSING, Raised
+
+_location = functools.lru_cache(4096)(Location)  # one object for a line, which a stored capture then holds once
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +68,7 @@ class Frame:
 
     @property
     def location(self) -> Location:
-        return Location(self.code.co_filename, line_at(self.code, self.program.offsets[self.position - 1]))
+        return _location(self.code.co_filename, line_at(self.code, self.program.offsets[self.position - 1]))
 
 
 @dataclass(eq=False)

@@ -337,7 +337,8 @@ def _with_freed_graph(tensor: torch.Tensor) -> Any:
         return Spent.apply([tensor], _ANCHOR)  # type: ignore[no-untyped-call]
 
 
-_ANCHOR = torch.empty(0, requires_grad=True)
+with torch.inference_mode(False):  # the program may be in any mode when this is imported
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class Spent(torch.autograd.Function):

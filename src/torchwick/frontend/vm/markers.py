@@ -1,18 +1,18 @@
-"""The functions with which a program steers its own capture, both ours and PyTorch's."""
+"""What the functions with which a program steers its own capture mean, both ours and PyTorch's."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
+from torchwick.frontend import steering
 from torchwick.frontend.execution.retries import Retry
 from torchwick.frontend.library import flex
 from torchwick.frontend.objects import attributes, numbers, polyfills, tensors
@@ -21,24 +21,6 @@ from torchwick.frontend.values import MISSING, ExemptBreak, Raised, name_of
 from torchwick.frontend.vm.interface import CallRunner
 from torchwick.host import torch_private
 from torchwick.ir.graph import leaves
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def graph_break() -> None:
-    """Splits the graph here. In eager it does nothing."""
-
-
-def disable(fn: Function) -> Function:
-    """Returns a function that compiled code calls eagerly, at the cost of a break."""
-    if not callable(fn):
-        raise TypeError(f"disable() takes a function, not a {type(fn).__name__}")
-
-    @functools.wraps(fn, updated=())
-    def disabled(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    return cast(Function, disabled)
 
 
 class Role(enum.Enum):
@@ -52,8 +34,8 @@ class Role(enum.Enum):
 
 # By file and name, since PyTorch's are not loaded until a program uses them.
 _ROLES = {
-    (__file__, graph_break.__qualname__): Role.BREAK,
-    (__file__, "disable.<locals>.disabled"): Role.DISABLE,
+    (steering.__file__, steering.graph_break.__qualname__): Role.BREAK,
+    (steering.__file__, "disable.<locals>.disabled"): Role.DISABLE,
     torch_private.BREAK_MARKER: Role.BREAK,
     torch_private.DISABLE_MARKER: Role.DISABLE,
     **dict.fromkeys(torch_private.MODULE_TAGGERS, Role.SKIP),

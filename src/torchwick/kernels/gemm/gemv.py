@@ -8,13 +8,10 @@ from __future__ import annotations
 import functools
 import math
 
-import torch
-
-from torchwick.host.target import CACHE_LINE
 from torchwick.ir.index import ZERO
 from torchwick.kernels import nests
 from torchwick.kernels.emitter import Emitter, cell
-from torchwick.kernels.gemm.microkernels import Microkernel, dot_products, zeros
+from torchwick.kernels.gemm.microkernels import Microkernel, dot_products, prefetcher, zeros
 from torchwick.kernels.gemm.operands import Block, Operands, Sums
 from torchwick.kernels.gemm.plan import GEMV_COLUMNS, Plan
 from torchwick.kernels.gemm.tiles import operand_parameters
@@ -77,13 +74,7 @@ def _multiplier(micro: Microkernel, rows: int) -> Function:
     last = N - 1
     with k.loop(0, k.ceil_div(N, lanes) * lanes, columns, name="n") as n:
         b_columns = [b + k.min(n + j, last) * b_pitch for j in range(columns)]
-        upcoming = b_columns[0] + b_pitch * (2 * columns)
-
-        def prefetch(i: Value) -> None:
-            ahead = (upcoming + i * columns).pointing_to(torch.uint8)
-            for line in range(0, columns * lanes * b.type.dtype.itemsize, CACHE_LINE):
-                (ahead + line).prefetch()
-
+        prefetch = prefetcher(micro, b_columns[0] + b_pitch * (2 * columns), columns)
         totals = zeros(k, micro, rows * columns)
         dot_products(k, micro, a_rows, b_columns, (0, whole), totals, None, prefetch)
         dot_products(k, micro, a_rows, b_columns, (whole, K), totals, mask, prefetch)

@@ -14,6 +14,7 @@ from torchwick.host.target import (
     AVX512_BF16,
     AVX512_VNNI,
     AVX_VNNI,
+    CACHE_LINE,
     NEON,
     NEON_BF16,
     NEON_DOT,
@@ -192,6 +193,17 @@ def outer_products(
             for slot, b in enumerate(b_vectors, row * vectors):
                 totals[slot] = micro.step(totals[slot], a, b)
     return totals
+
+
+def prefetcher(micro: Microkernel, upcoming: Value, rows: int) -> Callable[[Value], None]:
+    """For `dot_products`. Over all of K, it fetches the whole of some rows that follow one another."""
+
+    def prefetch(i: Value) -> None:
+        ahead = (upcoming + i * rows).pointing_to(torch.uint8)
+        for line in range(0, rows * micro.lanes * upcoming.type.dtype.itemsize, CACHE_LINE):
+            (ahead + line).prefetch()
+
+    return prefetch
 
 
 def dot_products(

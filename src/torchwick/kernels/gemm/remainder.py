@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from torchwick.host.target import CACHE_LINE
 from torchwick.ir.types import Size
 from torchwick.kernels.arithmetic import fold_lanes, from_memory, memory_dtype
-from torchwick.kernels.gemm.microkernels import Microkernel, dot_products, in_dot_form, zeros
+from torchwick.kernels.gemm.microkernels import Microkernel, dot_products, in_dot_form, prefetcher, zeros
 from torchwick.kernels.gemm.tiles import OFFSETS, Tile, operand_parameters, strided_rows
 from torchwick.kernels.ir.builder import Builder
 from torchwick.kernels.ir.statements import Function
@@ -91,13 +90,7 @@ def strided_multiplier(remainder: Remainder) -> Function:
     rows, N, K, row_stride = k.parameters("rows", "N", "K", "row_stride")
     tile = remainder.tile
     c_rows = [c + row * tile.columns for row in range(tile.rows)]
-    upcoming = a + row_stride * tile.rows
-
-    def prefetch(i: Value) -> None:
-        ahead = (upcoming + i * tile.rows).pointing_to(torch.uint8)
-        for line in range(0, tile.rows * tile.lanes * a.type.dtype.itemsize, CACHE_LINE):
-            (ahead + line).prefetch()
-
+    prefetch = prefetcher(remainder.micro, a + row_stride * tile.rows, tile.rows)
     a_rows = strided_rows(k, tile, a, rows, row_stride)
     _multiply(k, remainder, a_rows, b, c_rows, N if remainder.is_symbolic else remainder.columns, K, False, prefetch)
     return k.finish()

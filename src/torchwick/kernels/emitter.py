@@ -398,11 +398,8 @@ class Emitter:
         unrolling = 4 if is_long else 1 if type(along.extent) is int else 2
         while is_long and -along.extent % (native * unrolling) > along.extent // 4:  # or too many lanes would be idle
             unrolling //= 2
-        if (
-            unrolling == 4
-            and along.extent <= self.short_loop * 4 * native
-            and along.extent % (4 * native) == 2 * native
-        ):
+        widest = 4 * native
+        if unrolling == 4 and along.extent <= self.short_loop * widest and along.extent % widest == widest // 2:
             unrolling = 2  # which needs no mask
         width = lanes_for(along, native * (unrolling if is_short and is_alone else 1))
         return [*(var for var in order if var is not along), along], width

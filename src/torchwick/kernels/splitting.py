@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     start: int
     var: Var  # counts from there
     kernel: Loops
-    budget: int  # its share of the scalars, for the pieces of its inner loops
+    budget: int = 0  # its share of the scalars, for the pieces of its inner loops
 
 
 def pieces_of(kernel: Loops, var: Var, budget: int) -> list[Piece]:
@@ -33,8 +33,10 @@ def pieces_of(kernel: Loops, var: Var, budget: int) -> list[Piece]:
     if not cuts or len(scalars) > budget or any(scalar.bound or scalar.op == "stored" for scalar in scalars):
         return whole
     pieces = [_piece(kernel, var, start, stop) for start, stop in itertools.pairwise([0, *cuts, var.extent])]
-    total = sum(piece.budget for piece in pieces)
-    return [piece._replace(budget=piece.budget * budget // total) for piece in pieces] if total <= budget else whole
+    sizes = [len(list(piece.kernel.walk())) for piece in pieces]
+    if sum(sizes) > budget:
+        return whole
+    return [piece._replace(budget=size * budget // sum(sizes)) for piece, size in zip(pieces, sizes)]
 
 
 def _cut(index: Index, var: Var) -> int:
@@ -47,11 +49,10 @@ def _cut(index: Index, var: Var) -> int:
 
 
 def _piece(kernel: Loops, var: Var, start: int, stop: int) -> Piece:
-    """Its budget is its own size."""
     own = Var(var.text, stop - start)
     rewritten = rewrite(kernel, _settled, {var: own.index + start})
     variables = tuple(own if each is var else each for each in kernel.variables)
-    return Piece(start, own, Loops(variables, rewritten.place, rewritten.value), len(list(rewritten.walk())))
+    return Piece(start, own, Loops(variables, rewritten.place, rewritten.value))
 
 
 def _settled(scalar: Scalar) -> Scalar:

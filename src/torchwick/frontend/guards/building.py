@@ -27,7 +27,6 @@ class Guards:
         self._on_require = on_require  # it gets the code of each guard, new or not
         self._writer = FunctionWriter("guards", symbolic.FUNCTIONS)  # which names the constants
         self._constants: dict[int, Constant] = {}
-        self._labelled: dict[tuple[Constant, str], Constant] = {}
         self._equals: dict[Hashable, object] = {}
         self._steps: dict[str, Step] = {}  # by their code
         self._variables: dict[str, Variable] = {}  # by the code of their definition
@@ -40,9 +39,7 @@ class Guards:
         constant = self._constants.get(id(value))
         if constant is None:
             constant = self._constants[id(value)] = Constant(value, self._writer.constant(value))
-        if label and (constant, label) not in self._labelled:
-            self._labelled[constant, label] = Constant(value, constant.code, label)
-        return self._labelled[constant, label] if label else constant
+        return Constant(value, constant.code, label) if label else constant
 
     def equal_constant(self, key: Hashable, value: object) -> Constant:
         """For a value that is made anew each time. One serves for all that have this key."""

@@ -17,7 +17,7 @@ from reporting import duration, report, table
 
 sys.path.append(str(pathlib.Path(__file__).resolve().parent.parent / "examples"))
 SYSTEMS = ("eager", "torch.compile", "torchwick")
-WARM_UP_STEPS = 3  # the first makes the optimizer's state, so every compiler compiles again for the second
+WARM_UP_STEPS = 3  # the first makes the optimizer's state, so a compiler may compile again for the second
 TOLERANCE = 1e-3
 
 

@@ -73,6 +73,118 @@ def test_optimizers(make):
     compare(scenario, most_compiles=2)
 
 
+@pytest.mark.parametrize("zeroing", ["optimizer first", "module first", "optimizer last"])
+@cases(
+    "make",
+    {
+        "sgd": lambda p: optim.SGD(p, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+        "sgd foreach": lambda p: optim.SGD(p, 0.1, momentum=0.9, foreach=True),
+        "adam": lambda p: optim.Adam(p, 0.01, amsgrad=True),
+        "adamw groups": lambda p: optim.AdamW([{"params": p[:1], "weight_decay": 0}, {"params": p[1:]}], foreach=True),
+        "adamax": lambda p: optim.Adamax(p),
+        "adadelta": lambda p: optim.Adadelta(p),
+        "rmsprop": lambda p: optim.RMSprop(p, momentum=0.5, centered=True),
+    },
+)
+def test_the_first_step_needs_no_compile_of_its_own(make, zeroing):
+    def scenario(wrap):
+        net = network()
+        optimizer = make(list(net.parameters()))
+
+        @wrap
+        def step(x, labels):
+            if zeroing != "optimizer last":
+                (net if zeroing == "module first" else optimizer).zero_grad()
+            nn.functional.cross_entropy(net(x), labels).backward()
+            optimizer.step()
+            if zeroing == "optimizer last":
+                optimizer.zero_grad()
+
+        states = []
+        for number in range(9):
+            step(*batch())
+            states.append(state(net, optimizer))
+            if number == 6:  # by now the guards have their fast path
+                optimizer.state.pop(net.bias)
+        return states
+
+    compare(scenario, most_compiles=1)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_step_that_looks_at_the_state_sees_when_it_is_made(when):
+    def scenario(wrap):
+        net = network()
+        optimizer = optim.Adam(net.parameters())
+        plain = stepper(net, optimizer)
+
+        @wrap
+        def step(x, labels):
+            count = len(optimizer.state) if when == "before" else None
+            plain(x, labels)
+            return count, [*optimizer.state[net.bias]], when == "after" and len(optimizer.state)
+
+        return [step(*batch()) for _ in range(3)], state(net, optimizer)
+
+    compare(scenario, most_compiles=2)
+
+
+@follows_eager(most_compiles=2)
+def test_an_empty_state_that_the_program_holds_is_the_one_that_is_filled(wrap):
+    net = network()
+    optimizer = optim.Adam(net.parameters())
+    held, step = optimizer.state[net.bias], wrap(stepper(net, optimizer))
+    for _ in range(3):
+        step(*batch())
+    return held, state(net, optimizer)
+
+
+@follows_eager(most_compiles=1)
+def test_a_weight_without_a_gradient_gets_no_state(wrap):
+    net, unused = network(), nn.Parameter(torch.ones(2))
+    optimizer = optim.Adam([*net.parameters(), unused])
+    step = wrap(stepper(net, optimizer))
+    for _ in range(3):
+        step(*batch())
+    return unused in optimizer.state, state(net, optimizer)
+
+
+@follows_eager(most_compiles=1)
+def test_a_state_that_is_cleared_before_each_step(wrap):
+    net = network()
+    optimizer = optim.Adam(net.parameters())
+    step = wrap(stepper(net, optimizer))
+    for _ in range(12):
+        optimizer.state.clear()
+        step(*batch())
+    return state(net, optimizer)
+
+
+def test_the_first_velocity_keeps_the_sign_of_a_zero():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = optim.SGD([weight], 0.1, momentum=0.9)
+    weight.grad = torch.tensor([0.0, -0.0])
+    step = torchwick.compile(optimizer.step, fullgraph=True)
+    step()
+    assert optimizer.state[weight]["momentum_buffer"].signbit().tolist() == [False, True]
+    assert_compiled(step)
+
+
+def test_a_first_step_that_fails_or_is_only_warmed_up_leaves_no_state():
+    net = network()
+    optimizer = optim.Adam(net.parameters())
+    step = torchwick.compile(stepper(net, optimizer), fullgraph=True)
+    x, labels = batch()
+    torchwick.warm_up(step, x, labels)
+    with pytest.raises(IndexError):
+        step(x, labels + 3)
+    assert not optimizer.state
+    with torchwick.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            step(x, labels)
+    assert optimizer.state[net.bias]["step"] == 3
+
+
 @pytest.mark.parametrize("to_none", [True, False])
 @pytest.mark.parametrize("first", [True, False])
 def test_zero_grad(first, to_none):
@@ -211,7 +323,7 @@ def test_a_step_that_fails_changes_nothing(backend):
             step(torch.randn(5, 4), torch.tensor([0, 1, 2, 7, 0]))
         assert_same(state(net, optimizer), before, rtol=0, atol=0)
         step(*batch())
-    assert_compiled(step, compiles=2)
+    assert_compiled(step, compiles=1)
 
 
 def test_an_interrupted_step_is_whole_or_not_at_all():

@@ -575,6 +575,12 @@ find_all(SOME_STEPS, f"torch.Tensor.{GRADIENT_HOOKS}", f"torch.Tensor.{ACCUMULAT
 _FOLDER = os.path.dirname(torch.__file__)
 OPTIMIZERS_FOLDER = os.path.join(_FOLDER, "optim", "")
 OPTIMIZER_READS_NUMBER: Any = find("torch.optim.optimizer._get_value", SOME_STEPS)
+SGD_GATHERS: Any = find("torch.optim.SGD._init_group", SPEED, None)
+# Of those whose first state follows from a weight's type and a group's switches. AdamW has Adam's.
+OPTIMIZERS_GATHER = find_all(
+    SPEED,
+    *(f"torch.optim.{name}._init_group" for name in ("Adam", "Adamax", "NAdam", "RAdam", "Adadelta", "RMSprop", "SGD")),
+)
 FUSED_ADAM: Any = find("torch._fused_adam_", SOME_STEPS)
 FUSED_ADAMW: Any = find("torch._fused_adamw_", SOME_STEPS)
 FUSED_SGD: Any = find("torch._fused_sgd_", SOME_STEPS)

@@ -20,7 +20,7 @@ from torchwick.frontend.guards.explanations import GuardExplanations
 from torchwick.frontend.guards.predicates import GuardProgram, Step, lines_of
 from torchwick.frontend.guards.sources import Constant, Source, Variable
 from torchwick.frontend.values import NATIVE_METHOD_TYPES, is_atom, metadata_of, parts_of
-from torchwick.host import memory, pyruntime
+from torchwick.host import memory, optimizer_state, pyruntime
 from torchwick.host.pysource import FunctionWriter
 
 _FIRST_SNAPSHOT = 4  # calls. It costs about thirty runs of the guards, but what has had so many calls will have more.
@@ -100,8 +100,12 @@ class GuardCheck:
                 self._replaced.update(name for name in old.rechecked if variables[name] is not old.steady[name])
                 self._patience *= 2
             new.take(self.program, variables, self._restless, self._replaced)
-            # Another thread may have changed something meanwhile.
-            if (again := self._in_full(args, kwargs, True)) is not None and new.matches(again):
+            # Another thread may have changed something meanwhile, or a source may make its object anew.
+            if (again := self._in_full(args, kwargs, True)) is None:
+                return
+            if unsteady := new.differing(again):
+                self._replaced.update(unsteady)
+            else:
                 self.run = new.function(self.program, variables, self._slowly)
                 self._snapshot = new
 
@@ -138,9 +142,9 @@ class _Snapshot:
             self._words[id(value)] = None if addresses is None else [(at, memory.word_at(at)) for at in addresses]
         return self._words[id(value)] is not None
 
-    def matches(self, variables: dict[str, Any]) -> bool:
+    def differing(self, variables: dict[str, Any]) -> list[str]:
         held = self.steady.items()
-        return all(variables[name] is value or type(value) is tuple or is_atom(value) for name, value in held)
+        return [name for name, old in held if not (variables[name] is old or type(old) is tuple or is_atom(old))]
 
     def changed(self) -> list[int]:
         watched = self._words.items()
@@ -257,4 +261,4 @@ def _is_reader(function: Any) -> bool:
     """Whether it looks at nothing but its arguments."""
     if type(function) in NATIVE_METHOD_TYPES:
         return function.__objclass__ in _CONTAINERS
-    return function is parts_of or function is metadata_of
+    return any(function is reader for reader in (parts_of, metadata_of, optimizer_state.present_or_first))

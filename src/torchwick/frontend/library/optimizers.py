@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import torch
 from torch.autograd.profiler import record_function
 
 from torchwick.dispatch.fake_tensor import FakeTensor
+from torchwick.frontend.guards.sources import Result
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.objects import attributes, protocols, tensors
 from torchwick.frontend.values import MISSING
-from torchwick.host import torch_private
+from torchwick.host import optimizer_state, torch_private
 
 Tensors = list[torch.Tensor]
 
@@ -21,6 +23,69 @@ Tensors = list[torch.Tensor]
 def read_number(vm: CallContext, value: Any) -> Any:
     """A step count stays in the graph, with the precision that it has as a Python float."""
     return tensors.recorded(vm, value.double) if type(value) is FakeTensor else value
+
+
+@handles_each(*torch_private.OPTIMIZERS_GATHER)
+def gather_with_state(gather: Any, vm: CallContext, optimizer: Any, group: Any, *lists: Any) -> Any:
+    """The guards make the state that a weight lacks, and the call keeps it. The method then finds it there."""
+    states = attributes.get_attribute(vm, optimizer, "state")
+    if not _may_add_effects(vm) or type(states) is not collections.defaultdict or vm.modes.device is not None:
+        return MISSING
+    if type(group) is not dict or not vm.heap.tracked(group) or vm.heap.has_written(group):
+        return MISSING
+    if gather is torch_private.SGD_GATHERS and not protocols.truth(vm, vm.shadows.get(group, "momentum")):
+        return MISSING
+    for weight in protocols.all_items(vm, vm.shadows.get(group, "params")):
+        if _has_gradient(vm, weight) and vm.shadows.can_set_default(states, weight):
+            _add_state(vm, states, weight, group, gather)
+    return MISSING
+
+
+def _may_add_effects(vm: CallContext) -> bool:
+    """Of a kind that changes nothing in most calls."""
+    return not (vm.is_in_subgraph or vm.heap.watches or vm.plan.is_exported or vm.plan.is_transformed)
+
+
+def _has_gradient(vm: CallContext, weight: Any) -> bool:
+    if type(weight) is not FakeTensor or not vm.heap.tracked(weight) or not weight.dtype.is_floating_point:
+        return False
+    return type(vm.gradients.read(weight, "grad")) is FakeTensor
+
+
+def _add_state(vm: CallContext, states: Any, weight: FakeTensor, group: Any, gather: Any) -> None:
+    heap = vm.heap
+    given: Any = [*map(heap.tracked, (states, weight, group, gather))]
+    try:
+        state = optimizer_state.present_or_first(*(each.value for each in given))
+    except Exception:  # the method will raise it too, when it is interpreted
+        return
+    function = heap.guards.constant(optimizer_state.present_or_first)
+    source = Result(function, tuple(each.source for each in given), f"{given[0].source.label}[{given[1].source.label}]")
+    vm.shadows.set_default(states, weight, heap.adopt(state, source))
+
+
+@handles(torch.optim.Optimizer.zero_grad)
+def drop_gradients_of_groups(vm: CallContext, optimizer: Any, set_to_none: Any = True) -> Any:
+    """Without asking whether they have any, which is so in every step but the first."""
+    if set_to_none is not True or not _may_add_effects(vm):
+        return MISSING
+    return _drop_gradients(vm, vm.call_polyfill(_weights_of, optimizer))
+
+
+@handles(torch.nn.Module.zero_grad)
+def drop_gradients_of_module(vm: CallContext, module: Any, set_to_none: Any = True) -> Any:
+    if set_to_none is not True or not _may_add_effects(vm):
+        return MISSING
+    return _drop_gradients(vm, vm.call(attributes.get_attribute(vm, module, "parameters")))
+
+
+def _drop_gradients(vm: CallContext, weights: Any) -> Any:
+    weights = protocols.all_items(vm, weights)
+    if not weights or not all(type(weight) is FakeTensor and vm.heap.tracked(weight) for weight in weights):
+        return MISSING
+    for weight in weights:
+        vm.gradients.set_grad(weight, None)
+    return None
 
 
 @handles(record_function.__enter__)
@@ -119,6 +184,10 @@ def _adam(
             square = peaks[place].copy_(torch.maximum(peaks[place], square))
         spread = square.sqrt() / (1 - beta2**step).sqrt() + eps
         weight.sub_(mean * (lr / (1 - beta1**step)) / spread)
+
+
+def _weights_of(optimizer: torch.optim.Optimizer) -> Tensors:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _grouped(lists: list[list[torch.Tensor]], with_indices: bool) -> dict[Any, Any]:

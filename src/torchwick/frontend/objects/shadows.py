@@ -37,6 +37,7 @@ def container_kind(value: object) -> Any:
 class Shadow:
     entries: dict[Any, Any] = field(default_factory=dict)  # of a mapping: what was read or written so far
     pending: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)  # the writes made before there was a copy
+    by_identity: dict[int, Any] = field(default_factory=dict)  # of a mapping: by the id of a tracked key
     copy: Any = None
 
 
@@ -134,6 +135,8 @@ class Shadows:
         if type(key) is int and key in self._heap.addresses and not self.length(mapping):
             return MISSING  # with no guard that names the address
         found = self._uncopied(mapping) if type(key) is str or is_constant_key(key) else None
+        if found is None and (uncopied := self._uncopied(mapping)) and id(key) in uncopied[1].by_identity:
+            return uncopied[1].by_identity[id(key)]
         if found is None:
             contents = self.contents(mapping)
             return container_kind(contents).get(contents, key, MISSING)
@@ -152,6 +155,18 @@ class Shadows:
                 value = self._heap.adopt(value, Item(source, self._guards.constant(key), label))
             shadow.entries[key] = value
         return shadow.entries[key]
+
+    def can_set_default(self, mapping: Any, key: Any) -> bool:
+        found = self._uncopied(mapping)
+        return found is not None and id(key) not in found[1].by_identity and not self._heap.watches
+
+    def set_default(self, mapping: Any, key: Any, value: Any) -> None:
+        """For a tracked key, whose entry the guards have found to be `value` or else absent."""
+        found = self._uncopied(mapping)
+        assert found is not None
+        found[1].by_identity[id(key)] = value
+        found[1].pending.append(("setdefault", (key, value)))
+        self.log_write(mapping, dict.setdefault, key, value)
 
     def latest(self, mapping: Any, key: str) -> Any:
         """An entry of a tracked mapping if the program has read or written it, or else MISSING. It leaves no guard."""

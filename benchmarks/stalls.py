@@ -21,7 +21,7 @@ SHAPES = [(1, 12), (1, 40), (4, 23), (8, 64), (1, 7), (3, 100), (2, 31)] * 3
 
 def stall(compiled, args):
     """The first call, less a steady one."""
-    return seconds_per_call(compiled, args) - seconds_per_call(compiled, args)
+    return seconds_per_call(compiled, args) - min(seconds_per_call(compiled, args) for _ in range(3))
 
 
 def depth(layers):
@@ -43,11 +43,9 @@ def second_adapter():
     model = peft.get_peft_model(model, config, "first")
     model.add_adapter("second", config)
     compiled = torchwick.compile(model.eval(), fullgraph=True)
-    stalls = []
-    for name in ("first", "second"):
-        model.set_adapter(name)
-        stalls.append(stall(compiled, args))
-    return stalls
+    first = stall(compiled, args)
+    model.set_adapter("second")
+    return [first, stall(compiled, args)]
 
 
 def slowest_call(how):

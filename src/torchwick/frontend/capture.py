@@ -135,6 +135,9 @@ def _attempt(start: Start, plan: CapturePlan) -> Captured | GivenUp:
     findings = plan.findings
     findings.stacked.clear()
     outcome = _interpret(start, plan)
+    if findings.dynamic_keys and not isinstance(outcome, Captured):  # they may be the cause
+        findings.dynamic_keys = frozenset()
+        raise Retry
     if findings.stacked and not isinstance(outcome, Captured):  # what stands for such a list cannot outlive a piece
         findings.unrolled |= findings.stacked
         raise Retry

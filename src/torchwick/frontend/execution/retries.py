@@ -30,3 +30,4 @@ class Findings:
     stacked: set[Any] = field(default_factory=set)  # those that this attempt has left a `Stacked` for
     made_for_real: set[Any] = field(default_factory=set)  # the first imports, and the misses of cached functions
     cached_calls_made: int = 0  # how many of the calls to cached functions have been made for real
+    dynamic_keys: frozenset[str] | None = None  # the strings that choose between modules. Empty once that has failed.

@@ -41,7 +41,7 @@ class GuardCheck:
         self.run: Callable[..., Any] = self._slowly
         self._wait = _FIRST_SNAPSHOT
         self.passes = 0  # counted only while the guards run in full
-        self._patience = 1
+        self._patience = _FIRST_SNAPSHOT
         self._snapshot = _Snapshot()
         self._restless: set[int] = set()  # the ids of objects that keep changing
         self._replaced: set[str] = set()  # variables that keep getting other objects
@@ -95,6 +95,7 @@ class GuardCheck:
         if not footprints.is_usable():
             self.run = self._in_full = self._compiled()
         elif variables is not None:
+            comparers = _comparers()  # before the snapshot, since a first import changes `sys.modules`
             if old.steps and old.uses[0] < _LONG_LIVED:
                 self._restless.update(old.changed())
                 self._replaced.update(name for name in old.rechecked if variables[name] is not old.steady[name])
@@ -106,8 +107,14 @@ class GuardCheck:
             if unsteady := new.differing(again):
                 self._replaced.update(unsteady)
             else:
-                self.run = new.function(self.program, variables, self._slowly)
+                self.run = new.function(self.program, variables, comparers | {"slowly": self._slowly})
                 self._snapshot = new
+
+
+def _comparers() -> dict[str, Any]:
+    from torchwick.llvm.comparing import words_unchanged
+
+    return {"unchanged": words_unchanged(), "is_alike": words_unchanged(memory.tensor_layout().pointer)}
 
 
 def _guarded(known: dict[str, Any], lines: list[str], *more_parameters: str) -> Callable[..., Any]:
@@ -150,9 +157,7 @@ class _Snapshot:
         watched = self._words.items()
         return [key for key, words in watched if any(memory.word_at(at) != word for at, word in words or ())]
 
-    def function(self, program: GuardProgram, variables: Any, slowly: Any) -> Callable[..., Any]:
-        from torchwick.llvm.comparing import words_unchanged
-
+    def function(self, program: GuardProgram, variables: Any, helpers: dict[str, Any]) -> Callable[..., Any]:
         tables: dict[str, bytes] = {}
 
         def table_of(pairs: Iterable[tuple[int, int]]) -> str:
@@ -187,9 +192,7 @@ class _Snapshot:
                 case _:
                     lines += lines_of([step])
         lines += ["uses[0] += 1", f"return {program.result}"]
-        own: Any = {"unchanged": words_unchanged(), "is_alike": words_unchanged(memory.tensor_layout().pointer)}
-        own |= {"slowly": slowly, "uses": self.uses}
-        return _guarded(program.constants | self.steady | earlier | tables | own, lines)
+        return _guarded(program.constants | self.steady | earlier | tables | helpers | {"uses": self.uses}, lines)
 
 
 def _objects_read(step: Step, steady: dict[str, Any]) -> list[Any] | None:

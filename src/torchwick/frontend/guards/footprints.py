@@ -23,6 +23,7 @@ SELF_CONTAINED = (
     *(types.FunctionType, types.CellType, types.ModuleType, types.SimpleNamespace),
     *(property, staticmethod, classmethod, functools.partial, collections.OrderedDict, collections.defaultdict),
 )
+_IMMUTABLE = tuple, frozenset, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType
 _OFTEN = 100  # enough times for CPython to specialise an instruction
 
 Experiment = tuple[Any, Callable[[], Any]]  # an object, and a change to it
@@ -46,7 +47,7 @@ def footprint(value: Any) -> list[int] | None:
             return memory.tensor_words(value)
     if kind in SELF_CONTAINED or not is_frozen_class(kind):
         return memory.own_words(value) + (_dict_words(value) if issubclass(kind, dict) else [])
-    return [] if kind in (tuple, frozenset, types.MethodType) or is_atom(value) or is_permanent(value) else None
+    return [] if kind in _IMMUTABLE or is_atom(value) or is_permanent(value) else None
 
 
 def _dict_words(mapping: dict[Any, Any]) -> list[int]:

@@ -15,6 +15,7 @@ from torchwick.errors import Unsupported
 from torchwick.frontend.library.interface import CallContext
 from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.objects import attributes, containers, polyfills, protocols
+from torchwick.frontend.objects.dynamic_keys import DynamicKey
 from torchwick.frontend.objects.heap import CELL_CONTENTS
 from torchwick.frontend.objects.iterators import Imitation
 from torchwick.frontend.objects.plain import by_value
@@ -136,6 +137,8 @@ def test_class(builtin: Any, vm: CallContext, subject: Any, wanted: Any) -> bool
             test_class(builtin, vm, subject, vm.heap.constant(option) if options is not wanted else option)
             for option in options
         )
+    if type(subject) is DynamicKey and type(wanted) is type:  # whose answer is the same for every string
+        subject = subject.example
     if builtin is isinstance and vm.classes.type_of(subject) is wanted:
         return True
     hook = "__instancecheck__" if builtin is isinstance else "__subclasscheck__"

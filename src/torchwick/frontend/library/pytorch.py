@@ -111,6 +111,17 @@ def resolve_operator(vm: CallContext, namespace: Any, name: str) -> Any:
     return vm.heap.query(getattr, namespace, name) if found else attributes.absent(vm, namespace, name)
 
 
+@handles(torch.nn.ModuleDict.__getitem__)
+def choose_module(vm: CallContext, modules: Any, key: Any) -> Any:
+    """Where a string that the program has read picks one of several of a class, it is likely to pick another later."""
+    if vm.heap.dynamic_keys.could_begin_with(key) and vm.heap.tracked(modules):
+        members = object.__getattribute__(modules, torch_private.MODULE_MEMBER_TABLES[-1])
+        alike = [name for name, member in members.items() if type(member) is type(members.get(key))]
+        if len(alike) > 1:
+            vm.heap.dynamic_keys.begin(alike)
+    return MISSING
+
+
 # Nearly half of a model's instructions are these two methods. The short cuts read and guard the same things.
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -11,6 +11,7 @@ from torchwick.dispatch.fake_tensor import DisguisedTensor, FakeTensor, is_tenso
 from torchwick.errors import Unsupported
 from torchwick.frontend.guards.predicates import HasBases
 from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.dynamic_keys import Opaque
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.heap import Effect, Heap
 from torchwick.frontend.objects.shadows import Shadows
@@ -53,6 +54,8 @@ class Classes:
             raise NeedsText("the program works with a string that shows a tensor's values", "Only print or log it.")
         if type(value) is Choice:
             value.demand()
+        if issubclass(kind, Opaque):
+            cast(Opaque, value).give_up()
         if numbers.is_dynamic(value):
             return numbers.kind_of(value)
         if kind is DisguisedTensor:

@@ -14,6 +14,7 @@ from typing import Any
 from torchwick.errors import Unsupported
 from torchwick.frontend.objects import polyfills, protocols
 from torchwick.frontend.objects.attributes import special_method
+from torchwick.frontend.objects.dynamic_keys import DynamicKey, UnreadKeys, fixed
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.plain import as_key, by_value, is_plain, note_order
 from torchwick.frontend.objects.shadows import CONTAINERS, FROZEN_DICTS, MAPPINGS, container_kind
@@ -182,13 +183,18 @@ def _without_copying(vm: ObjectSpace, owner: type, name: str, container: Any, ar
         return shadows.element(container, *args)
     if owner in (set, frozenset) and name == "__contains__":
         return shadows.has_member(container, as_key(vm, *args))
+    if owner is dict and name == "keys" and not args and _holds_dynamic_keys(vm, container):
+        return UnreadKeys(container, vm.heap.dynamic_keys)
     if owner not in MAPPINGS or name not in ("__getitem__", "__setitem__", "__delitem__", "__contains__", "get"):
         return MISSING
-    key = as_key(vm, args[0] if name in _WRITERS else _any_like(vm, container, args[0], name))
-    if name == "__setitem__":
-        shadows.put(container, key, args[1])
-        return None
-    found = shadows.get(container, key)
+    if type(key := args[0]) is DynamicKey and name not in _WRITERS:
+        found = shadows.get_dynamic(container, key)
+    else:
+        key = as_key(vm, key if name in _WRITERS else _any_like(vm, container, key, name))
+        if name == "__setitem__":
+            shadows.put(container, key, args[1])
+            return None
+        found = shadows.get(container, key)
     if name == "__contains__":
         return found is not MISSING
     if found is not MISSING:
@@ -197,7 +203,11 @@ def _without_copying(vm: ObjectSpace, owner: type, name: str, container: Any, ar
         return args[1] if args[1:] else None
     if name == "__getitem__" and (fallback := special_method(vm, container, "__missing__")) is not MISSING:
         return vm.call(fallback, key)
-    raise Raised(KeyError(key))
+    raise Raised(KeyError(fixed(key)))
+
+
+def _holds_dynamic_keys(vm: ObjectSpace, mapping: Any) -> bool:
+    return vm.heap.dynamic_keys.are_among(mapping) and vm.heap.tracked(mapping) is not None
 
 
 def _any_like(vm: ObjectSpace, mapping: Any, key: Any, method: str) -> Any:

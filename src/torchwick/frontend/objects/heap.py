@@ -27,6 +27,7 @@ from torchwick.frontend.guards.building import Guards
 from torchwick.frontend.guards.sources import Attribute, Dimension, Field, Result, Source
 from torchwick.frontend.objects import numbers
 from torchwick.frontend.objects.changes import Changes, Reader
+from torchwick.frontend.objects.dynamic_keys import DynamicKey, DynamicKeys
 from torchwick.frontend.objects.journal import Journal, noted_read
 from torchwick.frontend.values import (
     MISSING,
@@ -77,6 +78,7 @@ class Heap:
         self._start_empty()
         self.journal = Journal(self.tracked, tracing.locate)
         self.guards = Guards(tracing.locate, self.journal.note_guard)
+        self.dynamic_keys = DynamicKeys(plan, self.guards)
         self._tracing = tracing
         self._history = plan.history
         self._is_transformed = plan.is_transformed
@@ -100,6 +102,7 @@ class Heap:
         self._locations: dict[int, Location | None] = {}  # by the id of the effect
         self.watches: list[Changes] = []
         self._replaced: set[int] = set()
+        self._unshared: dict[str, list[str]] = {}  # by the code of their source
         self._unaliased_types: set[type] = set()
         self._outputs: set[int] = set()  # the ids of the effects that print, log or warn
         self.changing: dict[int, Any] = {}  # by id, what those may write to
@@ -146,6 +149,26 @@ class Heap:
             return self._adopt_tensor(value, source)
         guards.exact_type(source, type(value))
         return self._register(value, source, self._stand_in(value, source)).stand_in
+
+    def adopt_entry(self, value: Any, source: Source) -> Any:
+        """For a value of a dict, or an element of a list."""
+        if type(value) is list and self._is_shared_list_of_keys(value, source):
+            source = self.guards.stored(source)
+            value = self._unshared.setdefault(source.code, list(value))
+        if type(value) is not str or (key := self.dynamic_keys.stand_in(value, source)) is None:
+            return self.adopt(value, source)
+        return self._tracked.setdefault(id(key), TrackedObject(value, key.source, key)).stand_in
+
+    def _is_shared_list_of_keys(self, items: list[Any], source: Source) -> bool:
+        """Layers may share one until they are given other keys. Each then reads a copy, so no guard says they share."""
+        if not (self.dynamic_keys.are_all(items) and (tracked := self.tracked(items))):
+            return False
+        return self.guards.stored(source).code != tracked.source.code
+
+    def _require_shared(self, *values: Any) -> None:
+        """For a use that could tell such a copy from its list."""
+        if any(value is copy for value in values for copy in self._unshared.values()):
+            self.dynamic_keys.give_up()
 
     def add_wrapper(self, wrapper: torch.Tensor) -> None:
         if not self.wrappers:
@@ -258,11 +281,12 @@ class Heap:
             return value if all(a is b for a, b in zip(parts, parts_of(value))) else from_parts(kind, parts)
         return value
 
-    def adopt_all(self, items: tuple[Any, ...], source: Source) -> list[Any]:
+    def adopt_all(self, items: tuple[Any, ...], source: Source, are_entries: bool = False) -> list[Any]:
         """`source` gives a tuple."""
         source = self.guards.stored(source)
         self.guards.require(predicates.HasLength(source, len(items)))
-        return [self.adopt(item, self.guards.element(source, n)) for n, item in enumerate(items)]
+        adopt = self.adopt_entry if are_entries else self.adopt
+        return [adopt(item, self.guards.element(source, n)) for n, item in enumerate(items)]
 
     # Identity
 
@@ -275,6 +299,10 @@ class Heap:
 
     def single_out(self, value: Any) -> Any:
         """Like `pin`, for a caller that uses only its identity, or reads it only through guards."""
+        if type(value) is DynamicKey:
+            value.give_up()
+        if type(value) is list:
+            self._require_shared(value)
         if tracked := self.tracked(value):
             self.guards.identity(tracked.source, tracked.value)
             return tracked.value
@@ -292,12 +320,16 @@ class Heap:
         for choice, rival in ((first, second), (second, first)):
             if type(choice) is Choice and (type(rival) in (Choice, FakeTensor, bool) or numbers.is_number(rival)):
                 choice.demand()
+            if type(choice) is DynamicKey and type(rival) in (DynamicKey, str) and choice is not rival:
+                choice.give_up()
         if (
             type(first) is type(second) is FakeTensor
             and first is not second
             and (first.may_be_another or second.may_be_another)
         ):
             raise NeedsData("`is` on the result of a branch")
+        if type(first) is type(second) is list:
+            self._require_shared(first, second)
         one, other = self._tracked.get(id(first)), self._tracked.get(id(second))
         if one and other and one is not other and type(one.value) is type(other.value) and not is_permanent(first):
             self.guards.require(predicates.IsNot(one.source, other.source))
@@ -311,6 +343,8 @@ class Heap:
         return kind in self._unaliased_types
 
     def guard_aliasing(self) -> None:
+        if list in self._unaliased_types:
+            self._require_shared(*self._unshared.values())
         for kind in self._unaliased_types:
             group = {
                 id(tracked.value): tracked.source for tracked in self._tracked.values() if type(tracked.value) is kind

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Location
+from torchwick.frontend.objects.dynamic_keys import DynamicKey
 from torchwick.frontend.values import is_constant_key, parts_of
 
 _MOST_ENTRIES = 2_000  # more than a layer has. A whole model is not worth noting.
@@ -132,6 +133,10 @@ def inner_parts(value: Any, opens: bool) -> tuple[Any, ...] | None:
     return tuple(value) if opens and kind in (list, set, frozenset) else None
 
 
+def _is_repeatable_key(key: Any) -> bool:
+    return type(key) is str or is_constant_key(key) or type(key) is DynamicKey
+
+
 def noted_read(opens: bool = False) -> Callable[[Method], Method]:
     """For a method whose first argument is read, and whose object has the heap's `journal` and `tracked`.
 
@@ -142,7 +147,7 @@ def noted_read(opens: bool = False) -> Callable[[Method], Method]:
         @functools.wraps(read)
         def method(self: Any, container: Any, *args: Any) -> Any:
             journal = self.journal
-            if journal.open_calls and self.tracked(container) and all(map(is_constant_key, args)):
+            if journal.open_calls and self.tracked(container) and all(map(_is_repeatable_key, args)):
                 return journal.run(read, (self, container, *args), False, opens)
             return read(self, container, *args)
 

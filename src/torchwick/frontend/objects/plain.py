@@ -14,6 +14,7 @@ from torch.torch_version import TorchVersion
 from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported
 from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.dynamic_keys import DynamicKey
 from torchwick.frontend.objects.interface import HeapView
 from torchwick.frontend.objects.shadows import MAPPINGS, container_kind
 from torchwick.frontend.values import (
@@ -40,6 +41,8 @@ def snapshot(vm: HeapView, value: Any, leaf: Callable[[Any], Any]) -> Any:
         return value
     if kind is Choice:
         value.demand()
+    if kind is DynamicKey:
+        return value.fixed()
     if kind is slice or (issubclass(kind, tuple) and type(kind.__eq__) in NATIVE_METHOD_TYPES):
         return from_parts(kind, [snapshot(vm, part, leaf) for part in parts_of(value)])
     if issubclass(kind, DICT_VIEWS) and not vm.heap.tracked(value):
@@ -119,7 +122,7 @@ def _inherits_natively(vm: HeapView, kind: type) -> bool:
 def as_key(vm: HeapView, key: Any) -> Any:
     """For native code that hashes the key and compares it."""
     kind = type(key)
-    if numbers.is_dynamic(key) or kind in (torch.Size, LazyString, Choice):
+    if numbers.is_dynamic(key) or kind in (torch.Size, LazyString, Choice, DynamicKey):
         return by_value(vm, key)
     if kind in ATOM_TYPES or issubclass(kind, type):
         return key

@@ -11,6 +11,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Unsupported, is_library
 from torchwick.frontend.objects import extremes, numbers, polyfills
 from torchwick.frontend.objects.attributes import find_attribute, special_method
+from torchwick.frontend.objects.dynamic_keys import UnreadKeys, fixed
 from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.plain import by_value
@@ -110,6 +111,7 @@ def _fixed_unless_for_a_tensor(left: Any, right: Any) -> tuple[Any, Any]:
 
 
 def compare(vm: ObjectSpace, name: str, left: Any, right: Any) -> Any:
+    left, right = fixed(left), fixed(right)
     if name not in ("eq", "ne"):
         vm.heap.note_use(left, right)
     if numbers.is_dynamic(left) or numbers.is_dynamic(right):
@@ -163,6 +165,9 @@ def _with_signature(owner: Any, result: Any, *parameters: Any) -> Any:
 
 
 def contains(vm: ObjectSpace, container: Any, item: Any) -> bool:
+    if type(container) is UnreadKeys:
+        return bool(vm.call(dict.__contains__, container.mapping, item))
+    container = fixed(container)
     method = special_method(vm, container, "__contains__")
     return truth(
         vm, vm.call_polyfill(polyfills.contains, container, item) if method is MISSING else vm.call(method, item)

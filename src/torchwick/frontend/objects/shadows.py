@@ -17,7 +17,8 @@ from typing import Any
 
 from torchwick.errors import Unsupported
 from torchwick.frontend.guards import predicates
-from torchwick.frontend.guards.sources import Contents, Item, Source
+from torchwick.frontend.guards.sources import Contents, Item, Result, Source
+from torchwick.frontend.objects.dynamic_keys import DynamicKey
 from torchwick.frontend.objects.heap import Effect, Heap, TrackedObject
 from torchwick.frontend.objects.journal import noted_read
 from torchwick.frontend.values import MISSING, is_atom, is_constant_key, name_of
@@ -95,7 +96,7 @@ class Shadows:
 
         def adopt(reader: Any, suffix: str = "") -> list[Any]:
             source = Contents(tracked.source, self._guards.constant(reader), tracked.source.label + suffix)
-            return self._heap.adopt_all(tuple(reader(value)), source)
+            return self._heap.adopt_all(tuple(reader(value)), source, are_entries=kind is list)
 
         if kind in MAPPINGS:
             keys = adopt(kind.keys, ".keys")
@@ -152,9 +153,24 @@ class Shadows:
             elif value is MISSING:
                 self._guards.require(predicates.Lacks(source, self._guards.constant(key)))
             else:
-                value = self._heap.adopt(value, Item(source, self._guards.constant(key), label))
+                value = self._heap.adopt_entry(value, Item(source, self._guards.constant(key), label))
             shadow.entries[key] = value
         return shadow.entries[key]
+
+    @noted_read()
+    def get_dynamic(self, mapping: Any, key: DynamicKey) -> Any:
+        """Like `get`. The key is fixed if the program has changed the mapping, or has read all of it."""
+        found = self._uncopied(mapping)
+        if found is None or found[1].pending:
+            return self.get(mapping, key.fixed())
+        tracked, shadow = found
+        if id(key) not in shadow.by_identity:
+            get, constant = container_kind(tracked.value).get, self._guards.constant
+            label = f"{tracked.source.label}[{key.source.label.rpartition('.')[2]}]"
+            source = Result(constant(get), (tracked.source, key.source, constant(MISSING)), label)
+            value = get(tracked.value, key.example, MISSING)
+            shadow.by_identity[id(key)] = self._absent(source) if value is MISSING else self._heap.adopt(value, source)
+        return shadow.by_identity[id(key)]
 
     def can_set_default(self, mapping: Any, key: Any) -> bool:
         found = self._uncopied(mapping)
@@ -259,4 +275,4 @@ class Shadows:
         found = self._uncopied(items)
         if found is None or found[1].pending or type(items) is not list or not -len(items) <= position < len(items):
             return MISSING
-        return self._heap.adopt(items[position], self._guards.element(found[0].source, position))
+        return self._heap.adopt_entry(items[position], self._guards.element(found[0].source, position))

@@ -15,6 +15,7 @@ from torchwick.dispatch.fake_tensor import FakeTensor
 from torchwick.errors import Location, Unsupported
 from torchwick.frontend.guards.sources import Constant
 from torchwick.frontend.objects import numbers
+from torchwick.frontend.objects.dynamic_keys import DynamicKey
 from torchwick.frontend.objects.heap import Heap
 from torchwick.frontend.objects.interface import ObjectSpace
 from torchwick.frontend.objects.journal import Entries, Entry, Seen, WritingCall, inner_parts
@@ -25,7 +26,7 @@ from torchwick.ir.sizes import known_equal
 from torchwick.ir.symint import from_torch
 
 # What each layer has its own of. Any other object must be the very same.
-_OWN = torch.nn.Module, dict, list
+_OWN = torch.nn.Module, dict, list, DynamicKey
 _FAILED = type("Failed", (), {})()
 
 
@@ -155,6 +156,10 @@ class Matching:
         container = self.counterpart(old)
         if not self.bind(old, container):
             return _FAILED
+        if rest and type(rest[0]) is DynamicKey:
+            rest = [self.counterpart(rest[0])]
+            if not self.bind(entry.args[2], *rest):
+                return _FAILED
         if entry.opens:
             self.opened.add(id(container))
         try:

@@ -131,6 +131,38 @@ time.sleep(0.1)
     assert finished.returncode in (0, -2, 0xC000013A) and "torchwick" not in finished.stderr
 
 
+def test_an_exit_during_a_traced_backward_pass_is_clean():
+    finished = run_script("""
+import threading, time, torch
+from torchwick.host import background, interrupts
+
+class Endless(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        has_begun.set()
+        while True:
+            interrupts.safe_point()
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+def work():
+    x = torch.ones(2, requires_grad=True)
+    seeds = [torch.ones(2) for _ in range(200)]
+    for seed in seeds:
+        seed.holds = Slow()
+    torch.autograd.backward([*(x.exp() for _ in seeds), Endless.apply(x)], [*seeds, torch.ones(2)])
+
+has_begun = threading.Event()
+background.start(work, lambda: None)
+has_begun.wait()
+""")
+    assert (finished.returncode, finished.stderr) == (0, "")
+
+
 def test_an_exit_waits_for_a_job_to_free_its_tensors():
     finished = run_script("""
 import threading, torch

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from torchwick.host import interrupts, pyruntime
 
 _SLICE = 0.002  # seconds
+_PARKING = 0.05
 _LONGEST_PAUSE = 1.0  # the capture may be waiting for an import that the job has begun
 
 
@@ -27,6 +28,7 @@ class _Job(threading.Thread):
         super().__init__(name="torchwick compile", daemon=True)
         self.when_lost: Callable[[], None] | None = when_lost  # until the work is done
         self.is_stopped = False
+        self.is_parked = False
         self.slice_ends = 0.0
         self._work = work
         self._variables = contextvars.copy_context()
@@ -42,6 +44,20 @@ class _Job(threading.Thread):
             interrupts.at_each_safe_point.remove(_give_way)
             self.when_lost = None
             del self._work, self._variables
+        if self.is_stopped:
+            self._park()
+
+    def _park(self) -> None:
+        """A backward pass that was stopped leaves tensors in PyTorch's thread-local queue. The thread would free them
+        after `join` has returned, and asking for the GIL that late aborts the process."""
+        self.is_parked = True
+        threading.Event().wait()
+
+    def wait(self) -> None:
+        was_parked = False
+        while self.is_alive() and not was_parked:
+            was_parked = self.is_parked  # one more turn lets it go to sleep
+            self.join(_PARKING)
 
 
 # A job stays here until its thread has gone, since to free its tensors is to be inside PyTorch too.
@@ -68,7 +84,7 @@ def is_in_a_job() -> bool:
 def wait() -> None:
     """Until the jobs so far have ended."""
     for job in _jobs.copy():
-        job.join()
+        job.wait()
 
 
 def _give_way() -> None:

@@ -8,8 +8,8 @@ from oracle import cases
 from torch import nn
 
 import torchwick
+from torchwick.frontend import capture as capturing
 from torchwick.frontend.vm.interpreter import Interpreter
-from torchwick.runtime import function
 
 
 class Doubling(torch.autograd.Function):
@@ -61,8 +61,8 @@ def test_a_capture_does_not_keep_its_interpreter(program, monkeypatch):
         findings.append(reaches_an_interpreter(outcome))
         return outcome
 
-    usual, findings = function.capture, []
-    monkeypatch.setattr(function, "capture", capture)
+    usual, findings = capturing.capture, []
+    monkeypatch.setattr(capturing, "capture", capture)
     compiled = torchwick.compile(program, dynamic=True)
     compiled(torch.ones(4, 3, requires_grad=True))
     assert findings and not any(findings)

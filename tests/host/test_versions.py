@@ -134,6 +134,7 @@ def test_a_handler_survives_new_options(args, kwargs, is_handled, monkeypatch):
 
     handled, x = [], torch.randn(3)
     monkeypatch.setitem(registry.HANDLERS, id(newer), None)
+    monkeypatch.setattr(registry, "is_library", lambda file: True)
     registry.handles(newer)(handler)
     run = torchwick.compile(lambda x: newer(x, *args, **kwargs), fullgraph=True)
     assert_same(run(x), newer(x, *args, **kwargs))

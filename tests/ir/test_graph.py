@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torchwick
-from torchwick.frontend.breaks.resuming import Invocation
+from torchwick.frontend.breaks.starts import Invocation
 from torchwick.frontend.capture import capture
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.ir.checker import check_graph

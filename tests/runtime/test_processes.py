@@ -93,6 +93,36 @@ def test_entry_points_are_imported_when_they_are_first_named():
     subprocess.run([sys.executable, "-c", LAZY_NAMES], check=True)
 
 
+WARM_START = """
+import sys, torch, torchwick
+
+compiled = torchwick.compile(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()))
+with torch.no_grad():
+    compiled(torch.ones(2, 4))
+print(torchwick.stats(compiled).loaded, "torchwick.frontend.objects.heap" in sys.modules)
+"""
+
+
+def test_a_warm_start_does_not_import_the_interpreter(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHWICK_CACHE_DIR", str(tmp_path))
+    outputs = [subprocess.check_output([sys.executable, "-c", WARM_START], text=True).split() for _ in range(2)]
+    assert outputs == [["0", "True"], ["1", "False"]]
+
+
+PATCHED_BEFORE_THE_FIRST_CAPTURE = """
+import torch, torchwick
+
+net, calls = torch.nn.Linear(2, 2), []
+step = torchwick.compile(lambda x: (net.zero_grad(), x + 1)[1], fullgraph=True)
+torch.nn.Module.zero_grad = lambda self: calls.append(1)
+assert step(torch.ones(1)) == 2 and calls == [1] and torchwick.stats(step).compiles == 1
+"""
+
+
+def test_a_patch_of_pytorch_is_not_taken_for_what_it_replaces():
+    subprocess.run([sys.executable, "-c", PATCHED_BEFORE_THE_FIRST_CAPTURE], check=True)
+
+
 IMPORTED_IN_A_MODE = """
 import torch, torchwick
 with torch.inference_mode(), torch.device("meta"):

@@ -20,10 +20,11 @@ from torchwick.exporting.equivalence import are_equivalent
 from torchwick.exporting.identities import watch_identities
 from torchwick.exporting.layouts import StrideUses, of_capture
 from torchwick.frontend.breaks.interface import CaptureState
-from torchwick.frontend.breaks.resuming import Invocation
-from torchwick.frontend.capture import Captured, GivenUp, capture
+from torchwick.frontend.breaks.starts import Invocation
+from torchwick.frontend.capture import capture
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.guards.dynamic import DynamicValues
+from torchwick.frontend.outcomes import Captured, GivenUp
 from torchwick.frontend.values import UsesSubclass, is_atom
 from torchwick.frontend.vm.hints import DataDependentHints
 from torchwick.frontend.vm.interpreter import Interpreter

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from torchwick.autograd.backward import Tape, require_known_offsets
 from torchwick.dispatch.aliasing import owners, written_inputs
@@ -16,63 +13,21 @@ from torchwick.dispatch.faking import Faking
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import behaviour
 from torchwick.errors import NeedsData, Unsupported
-from torchwick.frontend.breaks.resuming import Invocation, Resumption
-from torchwick.frontend.breaks.side_effects import Finish, SideEffects
+from torchwick.frontend.breaks.side_effects import SideEffects
+from torchwick.frontend.breaks.starts import Start
 from torchwick.frontend.bytecode import decoder
 from torchwick.frontend.control_flow.merging import VisibleMerge
 from torchwick.frontend.execution.frames import Suspension
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.execution.retries import Retry
 from torchwick.frontend.guards.fast_path import GuardCheck
-from torchwick.frontend.guards.predicates import GuardProgram
-from torchwick.frontend.objects.heap import Provenance
+from torchwick.frontend.outcomes import Captured, GivenUp, Raises
 from torchwick.frontend.values import ExemptBreak, Fault, NeedsText, Raised, Uncapturable, UsesSubclass
 from torchwick.frontend.vm.interpreter import Interpreter, Stopped
 from torchwick.host import compatibility, torch_private
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import BACKWARD, Graph, Node, Value, leaves
-from torchwick.ir.symbolic import Scope, Symbolic
-
-Start = Invocation | Resumption
-
-
-@dataclass
-class Captured:
-    """A piece of a call in three parts: check and fetch, compute, and write back. None leads to the interpreter."""
-
-    guards: GuardProgram  # it fetches the graph's arguments, and `finish`'s
-    graph: Graph
-    finish: Finish  # returns the call's result, or a `Suspension`
-    examples: list[torch.Tensor]  # the graph's inputs in the captured call
-    scope: Scope  # of the graph's symbols
-    tape: Tape | None  # None unless gradients may be asked for later
-    autocast: bool
-    speculates: bool  # the graph assumes things about its own results, so another variant may do when it fails
-    catches: bool  # the program may be counting on an op to fail
-    trains: bool  # it changes weights or their gradients, which must not be left half done
-    provenance: Provenance
-    broken_by: Unsupported | None = None
-
-    def make_check(self) -> GuardCheck:
-        """For when the back end has run, since that may assume more about the symbols."""
-        self.scope.on_guard = lambda condition: None
-        return self.check_so_far()
-
-    def check_so_far(self) -> GuardCheck:
-        return GuardCheck(self.guards.assuming(self.graph.guards))
-
-
-@dataclass
-class GivenUp:
-    check: GuardCheck  # passes for the calls that would get as far
-    reason: Unsupported
-    exits: list[int] = dataclasses.field(default_factory=list)
-    desugar_from: int | None = None
-
-
-@dataclass
-class Raises(GivenUp):
-    """The program ends in an exception. Eager will raise it, in its own words and after the right effects."""
+from torchwick.ir.symbolic import Symbolic
 
 
 def capture(start: Start, plan: CapturePlan, *, may_break: bool, trusts_errors: bool = True) -> Captured | GivenUp:

@@ -11,8 +11,9 @@ from typing import Any
 from torchwick.autograd.backward import Tape
 from torchwick.dispatch.replay import Runner
 from torchwick.errors import Unsupported
-from torchwick.frontend.capture import Captured, Start
+from torchwick.frontend.breaks.starts import Start
 from torchwick.frontend.guards.explanations import Recompile
+from torchwick.frontend.outcomes import Captured
 from torchwick.frontend.values import NextItem
 from torchwick.ir.graph import Graph, Node
 from torchwick.llvm import timing

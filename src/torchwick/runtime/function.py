@@ -22,13 +22,12 @@ from torchwick.errors import (
     describe,
     is_library,
 )
-from torchwick.frontend.breaks.concrete import take_one_step
-from torchwick.frontend.breaks.resuming import Invocation, Resumption, stack_label
-from torchwick.frontend.capture import Captured, GivenUp, Raises, Start, capture
-from torchwick.frontend.execution.frames import Suspension
+from torchwick.frontend.breaks.starts import Invocation, Resumption, Start
+from torchwick.frontend.execution.frames import Suspension, stack_label
 from torchwick.frontend.execution.plan import CapturePlan
 from torchwick.frontend.guards.explanations import Recompile
 from torchwick.frontend.library.registry import handles
+from torchwick.frontend.outcomes import Captured, GivenUp, Raises
 from torchwick.frontend.values import TailCall
 from torchwick.host import cache, dump, interrupts, pyruntime, torch_private
 from torchwick.host.compatibility import Unavailable
@@ -116,7 +115,7 @@ class Compiler:
                 appending.settle(is_finished=type(result) is not Suspension)
             if type(result) is not Suspension:
                 return result
-            take_one_step(result)
+            _stepper()(result)
             site = self._sites.get(place := result.place)
             site = site or self._sites.setdefault(place, self._site_after(result))
             result = self._enter(site, Resumption(result.frames, result.handling))
@@ -305,6 +304,8 @@ class Compiler:
         entries = self._entries_for(site, start, plan)
         if not entries or not (variant := entries.find(start.args, start.kwargs)):
             with torch_private.saving_hooks_set_aside(), torch_private.transforms_set_aside():
+                from torchwick.frontend.capture import capture  # a stored capture needs no interpreter
+
                 outcome = capture(start, plan, may_break=plan.may_break, trusts_errors=site.trusts_errors)
                 if isinstance(outcome, Raises):
                     return outcome
@@ -449,6 +450,13 @@ class Compiler:
         function = getattr(self.target, "forward", self.target)
         code = getattr(inspect.unwrap(function) if inspect.isroutine(function) else function, "__code__", None)
         return Location(code.co_filename, code.co_firstlineno) if code else None
+
+
+@functools.cache
+def _stepper() -> Callable[[Suspension], None]:
+    with _compiling, pyruntime.suited_to_compiling():
+        from torchwick.frontend.breaks.concrete import take_one_step
+    return take_one_step
 
 
 def reset_all() -> None:

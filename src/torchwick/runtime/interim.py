@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from torchwick.frontend.capture import Captured
+from torchwick.frontend.outcomes import Captured
 from torchwick.host import background
 from torchwick.host.settings import CodeSettings
 from torchwick.runtime.backends import Tally, eager_backend, native_backend

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from torchwick.frontend.library.registry import handles
-from torchwick.frontend.objects import attributes
 from torchwick.frontend.values import TailCall
 from torchwick.llvm import appending
 from torchwick.runtime import loops
@@ -228,7 +227,7 @@ def _call_module(vm: Any, twin: Any, /, *args: Any, **kwargs: Any) -> Any:
 @handles(_with_a_loop(_original, "").__code__)
 def _call_original_method(vm: Any, method: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not issubclass(type(module), CompiledModule):
-        return TailCall(attributes.get_attribute(vm, method, "__wrapped__"), (module, *args), kwargs)
+        return TailCall(vm.call(getattr, method, "__wrapped__"), (module, *args), kwargs)
     cls = vm.classes.type_of(_original(vm, module))
     return TailCall(vm.classes.lookup(cls, vm.heap.pin(method).__name__), (module, *args), kwargs)
 
@@ -236,7 +235,9 @@ def _call_original_method(vm: Any, method: Any, module: Any, /, *args: Any, **kw
 @handles(_compiled_forward(torch.nn.Module).__code__)
 def _call_original(vm: Any, forward: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not issubclass(type(module), CompiledModule):
-        return TailCall(attributes.get_attribute(vm, forward, "__wrapped__"), (module, *args), kwargs)
+        return TailCall(vm.call(getattr, forward, "__wrapped__"), (module, *args), kwargs)
+    from torchwick.frontend.objects import attributes  # a stored capture needs no interpreter
+
     require_inlining(vm)
     original = _original(vm, module)
     cls = vm.classes.type_of(original)
@@ -245,4 +246,4 @@ def _call_original(vm: Any, forward: Any, module: Any, /, *args: Any, **kwargs: 
 
 @handles(CompiledModule.__getattr__)
 def _get_from_original(vm: Any, twin: Any, name: str) -> Any:
-    return attributes.get_attribute(vm, _original(vm, twin), name)
+    return vm.call(getattr, _original(vm, twin), name)

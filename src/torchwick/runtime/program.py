@@ -14,7 +14,7 @@ from torchwick.dispatch.aliasing import written_inputs
 from torchwick.dispatch.fake_tensor import is_wrapper_subclass
 from torchwick.dispatch.hooks import is_compiling
 from torchwick.errors import Error, describe
-from torchwick.frontend.breaks.resuming import Invocation
+from torchwick.frontend.breaks.starts import Invocation
 from torchwick.host import torch_private
 from torchwick.ir.regions import GrowingLoop
 from torchwick.ir.symbolic import Symbolic

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torchwick.errors import Location, Unsupported
-from torchwick.frontend.breaks.resuming import Invocation
-from torchwick.frontend.capture import Captured
+from torchwick.frontend.breaks.starts import Invocation
 from torchwick.frontend.guards.dynamic import DynamicValues
 from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.guards.sources import Dimension, Source, Symbol
+from torchwick.frontend.outcomes import Captured
 from torchwick.frontend.values import NextItem, PicksNumbers, UsesSubclass
 from torchwick.host.pysource import positional_names
 from torchwick.ir.symbolic import Symbolic

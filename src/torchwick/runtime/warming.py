@@ -11,10 +11,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchwick.errors import Error, GraphBreak, GuardFailed, Location, Unsupported, describe
-from torchwick.frontend.breaks.resuming import Invocation
-from torchwick.frontend.capture import Raises
+from torchwick.frontend.breaks.starts import Invocation
 from torchwick.frontend.guards.predicates import Holds
 from torchwick.frontend.guards.sources import Symbol
+from torchwick.frontend.outcomes import Raises
 from torchwick.host import background
 from torchwick.host.pysource import positional_names
 from torchwick.ir.graph import Graph

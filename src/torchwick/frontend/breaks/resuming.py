@@ -1,64 +1,30 @@
-"""Where a capture starts: at a call, or at frames that a break left behind."""
+"""Takes the frames and generators that a break left behind into a new capture."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchwick.frontend.breaks import relays
-from torchwick.frontend.breaks.concrete import finish_plainly
 from torchwick.frontend.breaks.interface import CaptureState
 from torchwick.frontend.bytecode.decoder import NULL
-from torchwick.frontend.execution.frames import Frame, Suspension
-from torchwick.frontend.guards import predicates
+from torchwick.frontend.execution.frames import Frame, stack_label
 from torchwick.frontend.guards.sources import ARGS, KWARGS, Attribute, Item, Parameter, Source
 from torchwick.frontend.objects.generators import Generator, Snapshot
 from torchwick.frontend.objects.heap import Heap
 from torchwick.frontend.values import MISSING
-from torchwick.host.pysource import positional_names
 
 
-@dataclass(slots=True)
-class Invocation:
-    """`args` and `kwargs` are what the guard function gets."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    function: Any
-
-    def run_plainly(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
-
-    def interpret(self, vm: CaptureState) -> Any:
-        heap = vm.heap
-        guards = vm.heap.guards
-        names = positional_names(self.function, len(self.args))
-        guards.require(predicates.ArgumentCount(len(self.args)))
-        guards.require(predicates.Keywords(guards.constant(tuple(self.kwargs))))
-        args = tuple(heap.adopt(value, Item(ARGS, guards.constant(n), names[n])) for n, value in enumerate(self.args))
-        kwargs = {
-            name: heap.adopt(value, Item(KWARGS, guards.constant(name), name)) for name, value in self.kwargs.items()
-        }
-        return vm.tail_call(heap.adopt_constant(self.function, "self"), args, kwargs)
-
-
-class Resumption(NamedTuple):
-    args: Any  # the frames
-    kwargs: Any  # the exception that is being handled
-
-    def run_plainly(self) -> Any:
-        return finish_plainly(Suspension(self.args, self.kwargs))
-
-    def interpret(self, vm: CaptureState) -> Any:
-        vm.handling = vm.heap.adopt(self.kwargs, Parameter(KWARGS.code, "exception"))
-        frames = []
-        for depth, frame in enumerate(self.args):
-            source = vm.heap.guards.element(ARGS, depth)
-            if frame.generator:
-                frames.append(_taken_over(vm, frame.generator, Attribute(source, "generator", "")).frame)
-            else:
-                frames.append(_adopted(vm.heap, frame, source))
-        return vm.resume(frames)
+def resume(vm: CaptureState, left: list[Frame], handling: BaseException | None) -> Any:
+    vm.handling = vm.heap.adopt(handling, Parameter(KWARGS.code, "exception"))
+    frames = []
+    for depth, frame in enumerate(left):
+        source = vm.heap.guards.element(ARGS, depth)
+        if frame.generator:
+            frames.append(_taken_over(vm, frame.generator, Attribute(source, "generator", "")).frame)
+        else:
+            frames.append(_adopted(vm.heap, frame, source))
+    return vm.resume(frames)
 
 
 def generator_behind(vm: CaptureState, real: Any) -> Generator | None:
@@ -97,10 +63,6 @@ def _place(ours: Generator) -> tuple[Any, ...]:
 
 def _restore(ours: Generator, state: tuple[Frame, Any]) -> None:
     relays.restore(ours, *state)
-
-
-def stack_label(frame: Frame, place: int) -> str:
-    return f"{frame.code.co_name}.stack[{place}]"
 
 
 def _adopted(heap: Heap, frame: Frame, origin: Source) -> Frame:

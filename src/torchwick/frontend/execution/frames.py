@@ -119,3 +119,7 @@ def bind_arguments(
             if bound[name] is MISSING:
                 raise fail(f"missing required argument: '{name}'")
     return bound
+
+
+def stack_label(frame: Frame, place: int) -> str:
+    return f"{frame.code.co_name}.stack[{place}]"

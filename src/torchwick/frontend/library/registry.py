@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from torchwick.errors import is_library
 from torchwick.frontend.values import MISSING
 
 Run = TypeVar("Run", bound=Callable[..., Any])
@@ -29,11 +31,19 @@ _JOURNALED_MODULES = (
 def handles(*functions: Any) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
         is_journaled = getattr(run, "func", run).__module__.rpartition(".")[2] in _JOURNALED_MODULES
-        for function in functions:
+        for function in itertools.filterfalse(_is_patch, functions):
             HANDLERS[id(function)] = CallHandler(function, _tolerant(run, function), is_journaled)
         return run
 
     return register
+
+
+def _is_patch(function: Any) -> bool:
+    """Whether the program had put its own in a library's place by the time that the handlers were imported."""
+    if type(function) is types.FunctionType:
+        written = (each for each in (function, inspect.unwrap(function)) if type(each) is types.FunctionType)
+        return not all(is_library(each.__code__.co_filename) for each in written)
+    return type(function) is functools.partial or type(function).__module__ == "unittest.mock"
 
 
 def handles_each(*functions: Any) -> Callable[[Run], Run]:

@@ -8,7 +8,6 @@ adopted is new, and belongs to the capture alone.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import types
@@ -29,6 +28,7 @@ from torchwick.frontend.objects import numbers
 from torchwick.frontend.objects.changes import Changes, Reader
 from torchwick.frontend.objects.dynamic_keys import DynamicKey, DynamicKeys
 from torchwick.frontend.objects.journal import Journal, noted_read
+from torchwick.frontend.objects.provenance import Provenance
 from torchwick.frontend.values import (
     MISSING,
     Choice,
@@ -61,16 +61,6 @@ class Effect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-@dataclass
-class Provenance:
-    """What it takes to decide whether a capture would hold in another process. The sets are of ids."""
-
-    tracked: set[int] = dataclasses.field(default_factory=set)
-    read_natively: set[int] = dataclasses.field(default_factory=set)  # without guards on their contents
-    members: dict[int, tuple[type, str]] = dataclasses.field(default_factory=dict)  # of immutable classes
-    ties_to_process: str | None = None  # what it has used that only this process has
 
 
 class Heap:

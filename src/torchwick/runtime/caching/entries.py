@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from torchwick.frontend.breaks.resuming import Invocation, Resumption
+from torchwick.frontend.breaks.starts import Invocation, Resumption
 from torchwick.frontend.guards.fast_path import GuardCheck
-from torchwick.frontend.objects.heap import Provenance
+from torchwick.frontend.objects.provenance import Provenance
 from torchwick.host import cache, torch_private
 from torchwick.host.importing import sources_digest
 from torchwick.host.settings import CodeSettings

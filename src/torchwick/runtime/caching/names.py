@@ -29,7 +29,8 @@ def own_name_of(value: Any) -> Name | None:
 
 @functools.lru_cache(1)
 def _own_names(imported: int) -> dict[int, Name]:
-    modules = [name for name in sys.modules.copy() if name.startswith("torchwick.")]
+    """Of several modules that hold an object, its home is the one whose import ended first."""
+    modules = [name for name in reversed(sys.modules.copy()) if name.startswith("torchwick.")]
     return {id(member): (module, name) for module in modules for name, member in vars(sys.modules[module]).items()}
 
 

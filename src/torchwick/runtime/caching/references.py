@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torchwick.errors import Location
 from torchwick.frontend.objects import lru_caches
-from torchwick.frontend.objects.heap import Provenance
+from torchwick.frontend.objects.provenance import Provenance
 from torchwick.frontend.values import FIELD_TYPES, NATIVE_METHOD_TYPES
 from torchwick.host import torch_private
 from torchwick.runtime.caching import names

@@ -9,9 +9,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torchwick.host import interrupts
+
+Result = TypeVar("Result")
 
 # One of the program's threads compiles at a time, and beside it one of ours. Running takes no lock.
 compiling = threading.RLock()
@@ -49,6 +51,15 @@ def suited_to_compiling() -> Iterator[None]:
             with _changing_settings:
                 _suited.discard(thread)
                 _restore_settings()
+
+
+def with_room_for_frames(function: Callable[..., Result], *args: Any) -> Result:
+    """CPython keeps frames in small chunks, and maps and unmaps one whenever a call crosses the end of the last. A
+    deep recursion has hot loops at such places. But a huge frame gets a chunk of twice its size."""
+    return function(*args)
+
+
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=2**15)
 
 
 def _restore_settings() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -38,6 +38,7 @@ class Node:
     section: int = FORWARD
     outputs: list[Value] = field(init=False)
     _read: tuple[Any, Any, list[Value]] | None = field(init=False, default=None, repr=False)  # `inputs`, and from what
+    _form: tuple[Any, Any, Hashable] | None = field(init=False, default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.outputs = [self.result] if type(self.result) is Value else list(leaves(Value, self.result))
@@ -51,6 +52,13 @@ class Node:
             self._read = self.args, self.kwargs, list(leaves(Value, (self.args, self.kwargs)))
         return self._read[2]
 
+    @property
+    def form(self) -> Hashable:
+        """Equal for nodes whose arguments differ only in which values they have."""
+        if self._form is None or self._form[0] is not self.args or self._form[1] is not self.kwargs:
+            self._form = self.args, self.kwargs, freeze((self.args, self.kwargs), Value)
+        return self._form[2]
+
     def renamed_arguments(self, names: Mapping[Value, Value]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if sum([type(arg) is Value for arg in self.args]) == len(self.inputs):  # as a rule none is nested
             return tuple([names.get(arg, arg) if type(arg) is Value else arg for arg in self.args]), self.kwargs
@@ -59,10 +67,14 @@ class Node:
     def repeated(self, names: dict[Value, Value], location: Location | None, section: int) -> Node:
         """The same call of the renamed values. Its results are added to the names."""
         arguments = self.renamed_arguments(names)
+        inputs = [names.get(value, value) for value in self.inputs]
         for value in self.outputs:
             names[value] = Value(value.type)
         result = names[self.result] if type(self.result) is Value else map_leaves(Value, names.__getitem__, self.result)
-        return Node(self.op, *arguments, result, self.grad_enabled, location, section)
+        node = Node(self.op, *arguments, result, self.grad_enabled, location, section)
+        node._read = *arguments, inputs
+        node._form = *arguments, self.form
+        return node
 
     @property
     def regions(self) -> Regions | None:
@@ -174,11 +186,16 @@ def map_leaves(kind: type[Leaf] | tuple[type, ...], change: Callable[[Leaf], Any
     return branches if container is list else tuple(branches)
 
 
-def freeze(tree: Any) -> Any:
-    """A hashable key for nested arguments that tells apart 1, True and 1.0, and 0.0 and -0.0."""
+def freeze(tree: Any, anonymous: type | None = None) -> Any:
+    """A hashable key for nested arguments that tells apart 1, True and 1.0, and 0.0 and -0.0.
+
+    All objects of the `anonymous` class count as one.
+    """
     container = type(tree)
     if container is tuple or container is list:
-        return tuple([branch if type(branch) is int else freeze(branch) for branch in tree])
+        return tuple([branch if type(branch) is int else freeze(branch, anonymous) for branch in tree])
     if container is dict:
-        return tuple([(key, freeze(branch)) for key, branch in tree.items()]) if tree else ()
+        return tuple([(key, freeze(branch, anonymous)) for key, branch in tree.items()]) if tree else ()
+    if container is anonymous:
+        return anonymous
     return (container, repr(tree)) if container in (bool, float, complex) else tree

@@ -100,16 +100,10 @@ def type_numbering() -> Callable[[TensorType], int]:
 
 
 def _build_of(node: Node, describe: Callable[[Value], tuple[Value, Hashable]]) -> tuple[Any, list[Value]]:
-    described = list(map(describe, node.inputs + node.outputs))
-    values = [value for value, _ in described]
-    uses = [use for _, use in described]
-    plain = _without_values((node.args, node.kwargs, node.result))
-    return (node.op, node.section, node.grad_enabled, plain, *uses, *map(values.index, values)), values
-
-
-def _without_values(tree: Any) -> Any:
-    if type(tree) is tuple or type(tree) is list:
-        return tuple([part if type(part) is int else _without_values(part) for part in tree])
-    if type(tree) is dict and tree:
-        return tuple(tree), _without_values(list(tree.values()))
-    return Value if type(tree) is Value else freeze(tree)
+    values, uses = [], []
+    for value in node.inputs + node.outputs:
+        counted_as, use = describe(value)
+        values.append(counted_as)
+        uses.append(use)
+    result = Value if type(node.result) is Value else freeze(node.result, Value)
+    return (node.op, node.section, node.grad_enabled, node.form, result, *uses, *map(values.index, values)), values

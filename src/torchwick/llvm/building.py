@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from torchwick.host import cache, dump
 from torchwick.host.importing import sources_digest
 from torchwick.host.settings import CodeSettings
 from torchwick.host.target import Target
-from torchwick.ir.graph import Value, leaves, map_leaves
+from torchwick.ir.graph import Node, Value, freeze, leaves
 from torchwick.ir.symbolic import Symbolic
+from torchwick.ir.types import TensorType
 from torchwick.llvm.jit import jit_for
 from torchwick.llvm.timing import Stopwatch
 from torchwick.schedule.partition import Partition
@@ -93,11 +95,17 @@ def _cache_key(partition: Partition, roots: Roots) -> str | None:
     def number(part: Any) -> int:
         return numbers.setdefault(part, len(numbers))
 
+    @functools.cache
     def named(value: Value) -> tuple[int, ...]:
         return number(roots[value]), number(value.type), number(roots[value].type)
 
-    calls = [(str(node.op), node.args, node.kwargs, node.result) for node in partition.nodes]
-    calls = map_leaves(Value, named, [calls, partition.inputs, partition.outputs])
-    types = [part for part in numbers if not isinstance(part, Value)]
-    is_symbolic = any(type.is_symbolic for type in types) or any(True for _ in leaves(Symbolic, calls))
-    return None if is_symbolic else repr([calls, types])
+    def described(node: Node) -> list[Any]:
+        result = freeze(node.result, Value)
+        return [number((node.op, node.form, result)), *map(named, node.inputs), *map(named, node.outputs)]
+
+    calls = [*map(described, partition.nodes), [*map(named, partition.inputs)], [*map(named, partition.outputs)]]
+    parts = [part for part in numbers if type(part) is not Value]
+    is_symbolic = any(type(part) is TensorType and part.is_symbolic for part in parts)
+    if is_symbolic or any(True for _ in leaves(Symbolic, parts)):
+        return None
+    return repr([calls, [part if type(part) is TensorType else (str(part[0]), *part[1:]) for part in parts]])

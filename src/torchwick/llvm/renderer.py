@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 
 from torchwick.kernels.ir.statements import Callee, Compound, Function, If, Loop, ParallelLoop, Prototype, Return
 from torchwick.kernels.ir.values import Type, Value
+from torchwick.llvm import tasks
 from torchwick.llvm.instructions import (
     DOT_INTRINSICS,
     constant_text,
@@ -22,42 +24,6 @@ from torchwick.llvm.instructions import (
 )
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-
-# The run of the tasks that belongs to each thread is visited in turn, this thread's own first.
-_PARALLEL_LOOP_START = """\
-br label %{loop}.enter
-{loop}.enter:
-br label %{loop}.visit
-{loop}.visit:
-%{loop}.turn = phi i64 [0, %{loop}.enter], [%{loop}.next, %{loop}.leave]
-%{loop}.sum = add i64 {thread}, %{loop}.turn
-%{loop}.owner = urem i64 %{loop}.sum, {threads}
-%{loop}.low = mul i64 %{loop}.owner, {count}
-%{loop}.high = add i64 %{loop}.low, {count}
-%{loop}.start = udiv i64 %{loop}.low, {threads}
-%{loop}.stop = udiv i64 %{loop}.high, {threads}
-%{loop}.place = mul i64 %{loop}.owner, {stride}
-%{loop}.counter = getelementptr i64, ptr {counters}, i64 %{loop}.place
-%{loop}.seen = load atomic i64, ptr %{loop}.counter monotonic, align 8
-%{loop}.reached = add i64 %{loop}.start, %{loop}.seen
-%{loop}.left = sub i64 %{loop}.stop, %{loop}.reached
-%{loop}.is_worth = icmp sge i64 %{loop}.left, {worth_stealing}
-%{loop}.is_own = icmp eq i64 %{loop}.turn, 0
-%{loop}.joins = or i1 %{loop}.is_own, %{loop}.is_worth
-br i1 %{loop}.joins, label %{loop}.take, label %{loop}.leave
-{loop}.take:
-%{loop}.taken = atomicrmw add ptr %{loop}.counter, i64 1 monotonic
-%{loop} = add i64 %{loop}.start, %{loop}.taken
-%{loop}.is_task = icmp slt i64 %{loop}, %{loop}.stop
-br i1 %{loop}.is_task, label %{loop}.body, label %{loop}.leave
-{loop}.body:"""
-_PARALLEL_LOOP_END = """\
-br label %{loop}.take
-{loop}.leave:
-%{loop}.next = add i64 %{loop}.turn, 1
-%{loop}.again = icmp slt i64 %{loop}.next, {threads}
-br i1 %{loop}.again, label %{loop}.visit, label %{loop}.exit
-{loop}.exit:"""
 
 
 @dataclass(frozen=True)
@@ -94,6 +60,20 @@ def module_text(functions: list[Rendered]) -> str:
     return "\n".join([*sorted(declarations), *(function.text for function in functions)])
 
 
+def _definition(kind: str, signature: Prototype, parameters: str, body: str, is_optimised: bool) -> tuple[str, str]:
+    """Its name and its text."""
+    attributes = _ATTRIBUTES if is_optimised else f"{_ATTRIBUTES} noinline optnone"
+    rest = f"({parameters}) {attributes} {{\n{body}\n}}"
+    name = f"{kind}_{hashlib.sha256(rest.encode()).hexdigest()[:24]}"
+    return name, f"define {type_text(signature.result)} @{name}{rest}"
+
+
+@functools.cache
+def _next_task() -> Rendered:
+    name, text = _definition("next_task", tasks.SIGNATURE, tasks.PARAMETERS, tasks.BODY, True)
+    return Rendered(name, tasks.SIGNATURE, text, frozenset(), ())
+
+
 class _Renderer:
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -108,10 +88,7 @@ class _Renderer:
         self._block(function.body)
         self._return(function.result)
         body = "\n".join([*self._allocations, *self._lines])
-        attributes = _ATTRIBUTES if function.is_optimised else f"{_ATTRIBUTES} noinline optnone"
-        rest = f"({parameters}) {attributes} {{\n{body}\n}}"
-        name = f"{function.name}_{hashlib.sha256(rest.encode()).hexdigest()[:24]}"
-        text = f"define {type_text(function.signature.result)} @{name}{rest}"
+        name, text = _definition(function.name, function.signature, parameters, body, function.is_optimised)
         return Rendered(name, function.signature, text, frozenset(self._declarations), tuple(self._callees))
 
     # Names
@@ -199,12 +176,19 @@ class _Renderer:
             self._names[carried.result] = last
 
     def _parallel_loop(self, loop: ParallelLoop) -> None:
-        given = dict(zip(("thread", "threads", "counters", "stride"), map(self._name, loop.team)))
-        given |= {"count": self._name(loop.tasks), "worth_stealing": self._name(loop.worth_stealing)}
-        given["loop"] = self._define(loop.task)[1:]
-        self._lines.append(_PARALLEL_LOOP_START.format_map(given))
+        task = self._define(loop.task)
+        label = task[1:]
+        self._callees[next_task := _next_task()] = None
+        given = ", ".join(map(self._typed, (*loop.team, loop.tasks, loop.worth_stealing)))
+        self._allocations.append(f"{task}.state = alloca [{tasks.STATE_WORDS} x i64]")
+        self._lines += [
+            f"store i64 -1, ptr {task}.state\nbr label %{label}.take\n{label}.take:",
+            f"{task} = call i64 @{next_task.name}(ptr {task}.state, {given})",
+            f"{task}.is_task = icmp sge i64 {task}, 0",
+            f"br i1 {task}.is_task, label %{label}.body, label %{label}.exit\n{label}.body:",
+        ]
         self._block(loop.body)
-        self._lines.append(_PARALLEL_LOOP_END.format_map(given))
+        self._lines.append(f"br label %{label}.take\n{label}.exit:")
 
     # Instructions
 

@@ -7,7 +7,7 @@ from typing import Any
 from torchwick.dispatch.aliasing import owners, written_values
 from torchwick.dispatch.inference import is_covered
 from torchwick.dispatch.schema import Arrival, behaviour
-from torchwick.ir.graph import Graph, Node, Value, freeze, leaves
+from torchwick.ir.graph import Graph, Node, Value, leaves
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 
@@ -28,10 +28,10 @@ def merge_duplicates(graph: Graph) -> Graph:
         passes += isinstance(node.op, Arrival)
         if not renamed.keys().isdisjoint(node.inputs):
             node.args, node.kwargs = node.renamed_arguments(renamed)
-        if not any(owner[value] in visible for value in node.outputs):
+        if visible.isdisjoint(map(owner.__getitem__, node.outputs)):
             # Before a backward pass the caller may write to what it can reach, so that is read anew.
             is_exposed = passes and any(owner[value] in exposed for value in node.inputs)
-            earlier = first.setdefault((node.op, freeze((node.args, node.kwargs)), is_exposed and passes), node)
+            earlier = first.setdefault((node.op, node.form, *node.inputs, is_exposed and passes), node)
             if earlier is not node and (is_pure(node) or node.op is primitives.check):
                 renamed.update(zip(node.outputs, earlier.outputs))
                 continue

@@ -287,7 +287,8 @@ class Compiler:
         with torch_private.profiled(f"torchwick compile: {self.name}"), pyruntime.suited_to_compiling():
             try:
                 with dump.compile_of(self.name):
-                    return self._compile(site, start, self.settings.in_background and may_put_off)
+                    in_background = self.settings.in_background and may_put_off
+                    return pyruntime.with_room_for_frames(self._compile, site, start, in_background)
             except Unavailable:
                 site.is_faulty = True
             except NOT_FAULTS:

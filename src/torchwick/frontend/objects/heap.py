@@ -80,6 +80,7 @@ class Heap:
     def _start_empty(self) -> None:
         self.effects: list[Effect] = []
         self.provenance = Provenance()
+        self._targets: set[int] = set()  # the ids of the first arguments of all the effects that there have been
         self.addresses: set[int] = set()  # that `id` has given
         self.inputs: list[TrackedObject] = []
         self.new_classes: dict[int, type] = {}
@@ -440,6 +441,7 @@ class Heap:
 
     def add_effect(self, effect: Effect) -> None:
         self.effects.append(effect)
+        self._targets.update(map(id, effect.args[:1]))
         self._locations[id(effect)] = self._tracing.locate()
 
     def location_of(self, effect: Effect) -> Location | None:
@@ -458,6 +460,9 @@ class Heap:
 
     def has_written(self, value: Any) -> bool:
         return any(target is value for target in self.written())
+
+    def has_left_alone(self, addresses: set[int]) -> bool:
+        return self._targets.isdisjoint(addresses) and not self.changing
 
     def written(self) -> list[Any]:
         """The tracked objects that the effects change."""

@@ -72,9 +72,7 @@ class Journal:
     @contextlib.contextmanager
     def call(self) -> Iterator[Entries]:
         """The list gets the entries of a call when that returns, unless it was cancelled or has too many."""
-        for outer, start in list(self.open_calls.items()):
-            if len(self.entries) - start > _MOST_ENTRIES:
-                del self.open_calls[outer]
+        self.drop_long_calls()
         if not self.open_calls:
             self.entries = []
         token = object()
@@ -86,6 +84,16 @@ class Journal:
                 entries += self.entries[self.open_calls[token] :]
         finally:
             self.open_calls.pop(token, None)
+
+    def drop_long_calls(self) -> None:
+        for outer, start in list(self.open_calls.items()):
+            if len(self.entries) - start > _MOST_ENTRIES:
+                del self.open_calls[outer]
+
+    def note_again(self, reads: list[Entry]) -> None:
+        """Of reads that are known to give what they gave before."""
+        if self.open_calls and not self._is_in_entry:
+            self.entries += reads
 
     def note_guard(self, code: str) -> None:
         if self.open_calls and not self._is_in_entry:

@@ -27,7 +27,35 @@ from torchwick.ir.symint import from_torch
 
 # What each layer has its own of. Any other object must be the very same.
 _OWN = torch.nn.Module, dict, list, DynamicKey
+_VARYING = FakeTensor, DynamicKey
 _FAILED = type("Failed", (), {})()
+
+
+class Sharing:
+    """Half of a layer's reads are from what every layer shares, such as code, classes and globals. Until one of those
+    is written to, they need not be done again."""
+
+    def __init__(self, reads: list[Entry], heap: Heap) -> None:
+        self.own_reads: list[Entry] = []
+        self.shared_reads: list[Entry] = []
+        self.containers: set[int] = set()  # the ids of those that the latter read
+        self.found: dict[int, Any] = {}  # by id, what they gave that a layer could otherwise have its own of
+        for read in reads:
+            container, parts = read.args[1], list(_objects_in(read.result))
+            is_shared = id(container) in self.found or not issubclass(type(container), (*_OWN, torch.Tensor, tuple))
+            may_vary = read.opens or any(type(each) in _VARYING for each in (*read.args[2:], *parts))
+            if is_shared and not may_vary and heap.has_left_alone({id(container)}):
+                self.shared_reads.append(read)
+                self.containers.add(id(container))
+                self.found.update((id(part), part) for part in parts if issubclass(type(part), _OWN))
+            else:
+                self.own_reads.append(read)
+
+
+def _objects_in(seen: Seen) -> Iterator[Any]:
+    yield seen.value
+    for part in seen.parts or ():
+        yield from _objects_in(part)
 
 
 @dataclass
@@ -37,6 +65,7 @@ class Stretch:
     entries: list[Entry]
     then: WritingCall | None = None
     template: Template | None = None  # in place of its ops
+    sharing: Sharing | None = None
 
     @functools.cached_property
     def reads(self) -> list[Entry]:
@@ -149,6 +178,14 @@ class Matching:
             return new is self._lent[id(old)][1]
         may_stand_in = old is new or (issubclass(kind, _OWN) and self._heap.tracked(new) and self._may_differ(old, new))
         return bool(may_stand_in) and self.bind(old, new)
+
+    def reads_to_repeat(self, stretch: Stretch) -> list[Entry]:
+        if not (sharing := stretch.sharing) or not self._heap.has_left_alone(sharing.containers):
+            sharing = stretch.sharing = Sharing(stretch.reads, self._heap)
+        if not all(self.bind(shared, shared) for shared in sharing.found.values()):
+            return stretch.reads
+        self._heap.journal.note_again(sharing.shared_reads)
+        return sharing.own_reads
 
     def read_again(self, entry: Entry) -> Any:
         """From the counterpart of what it read. Gives something that matches nothing if that fails."""

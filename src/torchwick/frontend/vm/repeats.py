@@ -73,6 +73,8 @@ class Repeats:
             self._attempts.clear()
         key = id(function), tuple(kwargs), torch.is_grad_enabled(), *signature
         records = self._records[key]
+        if records:
+            self._journal.drop_long_calls()
         for record in records:
             if not record.is_checked and not record.can_be_matched(self._vm.heap):
                 self._records[key] = []
@@ -81,7 +83,7 @@ class Repeats:
             record.is_checked = True
             matching, first = Matching(self._vm, record), record.stretches[0]
             try:
-                if matching.matches(record.arguments, given) and self._reads_alike(record, first.reads, matching):
+                if matching.matches(record.arguments, given) and self._reads_alike(record, first, matching):
                     return self._run_ops(record, matching)
             finally:
                 self.location = None
@@ -136,9 +138,9 @@ class Repeats:
     def _go_to(self, record: Record, entry: Entry) -> None:
         self.location = None if entry.location == record.location else entry.location
 
-    def _reads_alike(self, record: Record, reads: list[Entry], matching: Matching) -> bool:
+    def _reads_alike(self, record: Record, stretch: Stretch, matching: Matching) -> bool:
         """Up to the first that differs, they are reads that interpreting would do too."""
-        for entry in reads:
+        for entry in matching.reads_to_repeat(stretch):
             self._go_to(record, entry)
             if not matching.matches(entry.result, matching.read_again(entry), entry.opens):
                 return False
@@ -147,7 +149,7 @@ class Repeats:
     def _run_ops(self, record: Record, matching: Matching) -> Any:
         """From here on it is too late to interpret the call instead, so a difference costs an attempt."""
         for number, stretch in enumerate(record.stretches):
-            is_alike = number == 0 or self._reads_alike(record, stretch.reads, matching)
+            is_alike = number == 0 or self._reads_alike(record, stretch, matching)
             if is_alike:
                 self._run_stretch(record, stretch, matching)
             self.location = None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchwick.host.target import CACHE_LINE
 from torchwick.ir.index import Var
 from torchwick.ir.scalar import Scalar
-from torchwick.ir.sizes import known_at_most, known_equal, typical
+from torchwick.ir.sizes import is_multiple, known_at_most, known_equal, typical
 from torchwick.kernels.emitter import Emitter
 from torchwick.kernels.gemm import remainder
 from torchwick.kernels.gemm.operands import Block, Operands, Sums
@@ -66,8 +66,9 @@ class DirectOperands(Operands):
         """A few rows of every strip at a time, since the strips of a row lie together in the operand."""
         k = self.builder
         plan = self.plan
-        with self._strips(panel) as (strip, packed):
-            strip.clear_spare_lanes(packed, plan.packed_k)
+        if not is_multiple(self._n.extent, plan.tile.lanes):
+            with self._strips(panel) as (strip, packed):
+                strip.clear_spare_lanes(packed, plan.packed_k)
         longest = max(self._b.k, key=lambda var: typical(var.extent))
         in_parts = plan.n_step and len(self._b.k) == 1 and not known_at_most(longest.extent, _ROWS_PACKED_TOGETHER)
         with (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from torchwick.ir.index import volume
@@ -12,10 +14,11 @@ from torchwick.kernels.gemm.gemv import GemvOperands
 from torchwick.kernels.gemm.indirect import IndirectOperands
 from torchwick.kernels.gemm.operands import Block, Operands
 from torchwick.kernels.gemm.packed import PackedOperands
-from torchwick.kernels.gemm.plan import Plan, plan_gemm
+from torchwick.kernels.gemm.plan import Plan, Split, plan_gemm
 from torchwick.kernels.gemm.winograd import WinogradOperands
-from torchwick.kernels.ir.builder import either
-from torchwick.kernels.ir.values import Integer, Value
+from torchwick.kernels.ir.builder import Builder, either
+from torchwick.kernels.ir.outlining import outlined
+from torchwick.kernels.ir.values import Integer, Range, Value
 from torchwick.schedule.gemm import Direct, Gemv, Indirect, Packed, Winograd
 from torchwick.schedule.kernels import Matmul
 
@@ -38,11 +41,8 @@ def emit_gemm(emitter: Emitter, kernel: Matmul) -> None:
     with emitter.tasks(
         k.size(volume(plan.batch)) * plan.m_split.parts * plan.n_split.parts, plan.worth_stealing
     ) as task:
-        batch, m_part, n_part = _parts_of(task, plan)
+        batch, panel_number, rows, columns = _share_of(k, task, plan)
         emitter.bind_flat(plan.batch, batch)
-        rows = plan.m_split.part(k, m_part)
-        columns = plan.n_split.part(k, n_part)
-        panel_number = batch * plan.n_split.parts + n_part
         with k.blocks((0, K), plan.k_block, "k") as k_block:
             panel = Block(rows, columns, k_block)
             with k.when(either(plan.k_block is not None, last_packed[0].ne(panel_number))):
@@ -57,9 +57,19 @@ def emit_gemm(emitter: Emitter, kernel: Matmul) -> None:
                         emit_epilogue(emitter, kernel, plan, sums, m, n)
 
 
-def _parts_of(task: Value, plan: Plan) -> tuple[Integer, Integer, Integer]:
-    """Its batch, and its parts of M and N."""
-    n_parts, m_runs = plan.n_split.parts, plan.m_runs
-    panel = task // plan.m_run
-    layer = panel // n_parts
-    return layer // m_runs, layer % m_runs * plan.m_run + task % plan.m_run, panel % n_parts
+def _share_of(k: Builder, task: Value, plan: Plan) -> tuple[Integer, Integer, Range, Range]:
+    """Its batch, the number of its panel, and its rows and columns."""
+    numbers: Any = task, plan.m_run, *plan.m_split, *plan.n_split
+    are_known = any(type(split.parts) is int or split.units is None for split in (plan.m_split, plan.n_split))
+    batch, panel, top, bottom, left, right = _share(k, *numbers) if are_known else outlined(k, _share, *numbers)
+    rows = (top, bottom)
+    return batch, panel, k.limited(rows, plan.m_split.unit) if plan.m_split.units is None else rows, (left, right)
+
+
+def _share(k: Builder, task: Value, m_run: Integer, *splits: Any) -> tuple[Integer, ...]:
+    m, n = Split(*splits[:4]), Split(*splits[4:])
+    m_runs = m.runs(m_run)
+    panel = task // m_run
+    layer, n_part = panel // n.parts, panel % n.parts
+    batch, m_part = layer // m_runs, layer % m_runs * m_run + task % m_run
+    return batch, batch * n.parts + n_part, *m.part(k, m_part), *n.part(k, n_part)

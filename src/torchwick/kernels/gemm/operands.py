@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torchwick.ir.index import Index, Var
+import torch
+
+from torchwick.ir.index import ZERO, Index, Var
+from torchwick.ir.types import Size
 from torchwick.kernels.emitter import Emitter
 from torchwick.kernels.gemm.plan import Plan
-from torchwick.kernels.ir.values import Range, Value
+from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.statements import Function
+from torchwick.kernels.ir.values import Range, Value, pointer
 from torchwick.schedule.kernels import Matmul
 
 
@@ -34,10 +40,37 @@ def fill_offsets(
     """Entries past the end of the range repeat its last one, so that whole tiles never leave the operand."""
     k = emitter.builder
     last = k.size(within[1]) - 1
+    inline = {}
+    for table, offset in tables.items():
+        if (step := _step_of(offset, variables)) is None:
+            inline[table] = offset
+        else:
+            k.call(_fill_evenly(), table, length, within[0], last, step)
+    if inline:
+        with k.loop(0, length) as i:
+            emitter.bind_flat(variables, k.min(within[0] + i, last))
+            for table, offset in inline.items():
+                table[i] = emitter.index(offset)
+
+
+def _step_of(offset: Index, variables: Sequence[Var]) -> Size | None:
+    """If the offset is only that times the position."""
+    still = {var: ZERO for var in variables if type(var.extent) is int and var.extent == 1}
+    moving = [var for var in variables if var not in still]
+    offset = offset.substitute(still)
+    step = offset.stride(moving[0]) if len(moving) == 1 else None
+    return step if step is not None and offset is moving[0].index * step else None
+
+
+@functools.cache
+def _fill_evenly() -> Function:
+    """Most tables are of this kind. A loop in each kernel would be a third of what LLVM has to do for it."""
+    k = Builder("fill")
+    table = k.parameter("table", pointer(torch.int64))
+    length, start, last, step = k.parameters("length", "start", "last", "step")
     with k.loop(0, length) as i:
-        emitter.bind_flat(variables, k.min(within[0] + i, last))
-        for table, offset in tables.items():
-            table[i] = emitter.index(offset)
+        table[i] = k.min(start + i, last) * step
+    return k.finish()
 
 
 class Operands(abc.ABC):

@@ -17,6 +17,7 @@ from torchwick.kernels.gemm.strips import flattened, strides_in_place
 from torchwick.kernels.gemm.tiles import Tile, choose_tile, largest_tile
 from torchwick.kernels.gemm.words import exact_forms, factor_for, is_even, words_in_place
 from torchwick.kernels.ir.builder import Builder
+from torchwick.kernels.ir.outlining import outlined
 from torchwick.kernels.ir.values import Integer, Range
 from torchwick.schedule.gemm import (
     COPYING_PANEL_COLUMNS,
@@ -77,6 +78,10 @@ class Split(NamedTuple):
     unit: Integer
     units: Integer | None = None  # None if each part is one
 
+    def runs(self, length: Integer) -> Integer:
+        """How many runs of so many parts there are."""
+        return 1 if length is self.parts else self.parts // length
+
     def part(self, k: Builder, number: Integer) -> Range:
         start, stop = (end if self.units is None else end * self.units // self.parts for end in (number, number + 1))
         return start * self.unit, k.min(stop * self.unit, self.extent)
@@ -107,7 +112,7 @@ class Plan:
 
     @property
     def m_runs(self) -> Integer:
-        return 1 if self.m_run is self.m_split.parts else self.m_split.parts // self.m_run
+        return self.m_split.runs(self.m_run)
 
 
 def plan_gemm(emitter: Emitter, kernel: Matmul) -> Plan:
@@ -229,7 +234,8 @@ def _plan_indirect(emitter: Emitter, kernel: Matmul, method: Indirect) -> Plan:
             1 if stores_along_n else 2
         )  # then it is weights, from memory, that are packed
         cheap = bands // (least_rows // band), k.ceil_div(strips, _WIDE_PANEL // tile.columns)
-        m_parts, n_parts = _for_threads(emitter, volume(method.batch), (m_parts, n_parts), cheap, (bands, strips))
+        given = emitter.team.size, k.size(volume(method.batch)), m_parts, n_parts, *cheap, bands, strips
+        m_parts, n_parts = outlined(k, _for_threads, *given)
     m_run: Integer = 1
     task_bands = math.ceil(_INDIRECT_TASK_SIZE / (band * columns * block))
     if emitter.is_parallel and is_one_block:
@@ -364,19 +370,16 @@ def _block_bytes(target: Target) -> int:
     return _LARGE_BLOCK_BYTES if target.features >= AVX512 else _BLOCK_BYTES
 
 
-_Parts = tuple[Integer, Integer]  # of M, and of N
-
-
-def _for_threads(emitter: Emitter, batch: Size, parts: _Parts, cheap: _Parts, possible: _Parts) -> _Parts:
+def _for_threads(
+    k: Builder, threads: Integer, batch: Integer, m_parts: Integer, n_parts: Integer, *limits: Integer
+) -> tuple[Integer, Integer]:
     """Aims at a few tasks for each thread where that is cheap, and at one for each at any price.
 
-    N is split first, since splitting M packs the same panel twice.
+    The limits are the parts of M and N that are cheap, and then those that are possible. N is split first, since
+    splitting M packs the same panel twice.
     """
-    k = emitter.builder
-    threads = emitter.team.size
     wanted = k.ceil_div(threads * k.min(threads - 1, 1) * _TASKS_PER_THREAD, batch)
-    m_parts, n_parts = parts
-    for goal, (most_m, most_n) in ((wanted, cheap), (k.ceil_div(threads, batch), possible)):
+    for goal, (most_m, most_n) in ((wanted, limits[:2]), (k.ceil_div(threads, batch), limits[2:])):
         n_parts = k.max(n_parts, k.min(k.ceil_div(goal, m_parts), most_n))
         m_parts = k.max(m_parts, k.min(k.ceil_div(goal, n_parts), most_m))
     return m_parts, n_parts

@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     row_stride: Size
     k_stride: Size
 
-    def row(self, number: Value) -> Value:
+    def row(self, number: Integer) -> Value:
         return self.start + number * self.row_stride
 
 
@@ -108,9 +108,9 @@ class Strip:
         function = self._tile_function()
         K = k.size(a.K if K is None else K)
         source, offset, step = prefetch or Prefetch(a, 0, tile.rows * a.start.type.dtype.itemsize)
-        with k.loop(*rows, tile.rows, name="m") as top:
+        with k.blocks(rows, tile.rows, "m", is_entered=False) as (top, bottom):
             upcoming = source.row(top + tile.rows).pointing_to(torch.uint8) + offset
-            sizes = k.min(rows[1] - top, tile.rows), K, a.row_stride, a.k_stride
+            sizes = bottom - top, K, a.row_stride, a.k_stride
             k.call(function, a.row(top), packed, c + (top - rows[0]) * tile.columns, *sizes, step, upcoming)
 
     def _tile_function(self) -> Value:

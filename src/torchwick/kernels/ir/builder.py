@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ class Builder:
         self._parameters: list[Value] = []
         self._numbers: dict[Symbolic, Value] = {}
         self._read_number = read_number
+        self._longest: dict[Range, int] = {}  # of the ranges that `limited` has been told of
         self.entry = Compound(0)
         self.block = self.entry
 
@@ -198,13 +200,19 @@ class Builder:
         carry[:] = results
 
     @contextlib.contextmanager
-    def blocks(self, whole: Range, size: Integer | None, name: str = "i") -> Iterator[Range]:
-        """Loops over the parts of a range that is not empty. Without a size it is one part, and there is no loop."""
-        if size is None:
+    def blocks(self, whole: Range, size: Integer | None, name: str = "i", is_entered: bool = True) -> Iterator[Range]:
+        """Loops over the parts of a range. Without a size it is one part, and there is no loop."""
+        if size is None or (type(size) is int and self._longest.get(whole, math.inf) <= size):
             yield whole
             return
-        with self.loop(*whole, size, is_entered=True, name=name) as start:
-            yield start, self.min(start + size, whole[1])
+        with self.loop(*whole, size, is_entered=is_entered, name=name) as start:
+            yield self.limited((start, self.min(start + size, whole[1])), size)
+
+    def limited(self, within: Range, length: Integer) -> Range:
+        """Promises that a range is neither empty nor longer, which may spare `blocks` a loop."""
+        if type(length) is int:
+            self._longest[within] = length
+        return within
 
     @contextlib.contextmanager
     def parallel_loop(self, team: Team, count: Integer, worth_stealing: Integer = 1) -> Iterator[Value]:

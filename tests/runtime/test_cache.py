@@ -31,7 +31,7 @@ def compiles_when_new(monkeypatch):
     made = []
     monkeypatch.setattr(Compiler, "_entries_for", lambda *args: None)  # or no back end would be asked
     allocating._allocate()  # which is made once in a process
-    for module, name in ((pipeline, "schedule"), (emitting, "object_files")):
+    for module, name in ((pipeline, "schedule"), (emitting, "Emission")):
         real = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *args, real=real, **options: made.append(real) or real(*args, **options)

@@ -24,7 +24,7 @@ from torchwick.frontend.guards.fast_path import GuardCheck
 from torchwick.frontend.outcomes import Captured, GivenUp, Raises
 from torchwick.frontend.values import ExemptBreak, Fault, NeedsText, Raised, Uncapturable, UsesSubclass
 from torchwick.frontend.vm.interpreter import Interpreter, Stopped
-from torchwick.host import compatibility, torch_private
+from torchwick.host import compatibility, pyruntime, torch_private
 from torchwick.ir.checker import check_graph
 from torchwick.ir.graph import BACKWARD, Graph, Node, Value, leaves
 from torchwick.ir.symbolic import Symbolic
@@ -40,7 +40,7 @@ def capture(start: Start, plan: CapturePlan, *, may_break: bool, trusts_errors: 
         while True:
             try:
                 with contextlib.suppress(Retry):
-                    return _capture(start, plan, may_break, trusts_errors)
+                    return pyruntime.with_room_for_frames(_capture, start, plan, may_break, trusts_errors)
             except VisibleMerge as merge:  # the branches after it will arrive in another order
                 earlier = (number for number in plan.speculated if number < merge.number)
                 plan = dataclasses.replace(plan, speculated=frozenset([*earlier, merge.number]))

@@ -23,9 +23,10 @@ def sources_digest() -> str | None:
 
     None if there are no sources, or if an upgrade has replaced one since the import: it is not the code that runs.
     """
-    files = sorted(
-        os.path.join(folder, name) for folder, _, names in os.walk(_PACKAGE) for name in names if name.endswith(".py")
-    )
+    files = []
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        files += [folder + os.sep + name for name in sorted(names) if name.endswith(".py")]
     digest = hashlib.sha256()
     try:
         for path in files:

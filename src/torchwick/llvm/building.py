@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torchwick.ir.graph import Node, Value, freeze, leaves
 from torchwick.ir.symbolic import Symbolic
 from torchwick.ir.types import TensorType
 from torchwick.llvm.jit import jit_for
+from torchwick.llvm.renderer import Rendered
 from torchwick.llvm.timing import Stopwatch
 from torchwick.schedule.partition import Partition
 from torchwick.schedule.views import Roots
@@ -64,7 +66,8 @@ def _build_anew(
     stopwatch: Stopwatch | None,
     is_loop: bool,
 ) -> Built | None:
-    from torchwick.llvm.launcher import Launcher  # a warm start needs none of these
+    from torchwick.llvm.calls import Call  # a warm start needs none of these
+    from torchwick.llvm.launcher import Launcher
     from torchwick.llvm.listings import dump_stages, loops_of
     from torchwick.schedule.pipeline import schedule
 
@@ -78,12 +81,21 @@ def _build_anew(
         return None
     if stopwatch:
         stopwatch.describe(partition, plan, lambda launch: loops_of(launch, target))
-    entry = Launcher(plan, target, settings, bool(stopwatch), is_loop).entry()
+    calls: list[Call] = []
+
+    def kernels() -> Iterator[Rendered]:
+        for launch in plan.launches:
+            calls.append(Call.of(launch, target, settings))
+            yield calls[-1].code.function
+
+    make_entry = functools.cache(lambda: Launcher(plan, target, settings, bool(stopwatch), is_loop, calls).entry())
     if dump.is_wanted():
-        dump_stages(partition, plan, entry.function, target)
+        dump_stages(partition, plan, make_entry().function, target)
+    key = jit.add_after(kernels(), lambda: make_entry().function)
+    entry = make_entry()
     places = {v: n for n, v in enumerate(partition.inputs + partition.outputs)}
     tensors = [places[value] for value in plan.tensors]
-    return Built(entry.function.name, jit.add(entry.function), len(plan.launches), tensors, *entry[1:])
+    return Built(entry.function.name, key, len(plan.launches), tensors, *entry[1:])
 
 
 def _cache_key(partition: Partition, roots: Roots) -> str | None:

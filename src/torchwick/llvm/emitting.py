@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import os
+import threading
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,8 +15,6 @@ from torchwick.host import background
 from torchwick.host.compatibility import using_llvmlite
 from torchwick.host.target import Target
 from torchwick.llvm.renderer import Rendered, module_text
-
-_WORTH_A_THREAD = 30_000  # characters of LLVM's text
 
 
 @using_llvmlite()
@@ -36,20 +35,42 @@ def _module(functions: list[Rendered], machine: Any) -> Any:
     return module
 
 
-@using_llvmlite()
+class Emission:
+    """The making of one object file. Only `run` is for another thread, which then needs the GIL just once.
+
+    llvmlite takes one lock for all its calls. That one needs none, as it has its context and machine to itself.
+    """
+
+    @using_llvmlite()
+    def __init__(self, functions: list[Rendered], machine: Any) -> None:
+        self._machine = machine
+        self._module = _module(functions, machine)
+        self._emit = getattr(llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+        self._error = llvm.ffi.OutputString()
+        self._buffer: Any = None
+        self._claim = threading.Lock()  # a pool that fails to start a thread may still run what it was given
+
+    @using_llvmlite()
+    def run(self) -> None:
+        if self._emit and self._claim.acquire(blocking=False):
+            self._buffer = self._emit(self._machine, self._module, 1, self._error)
+
+    @using_llvmlite()
+    def file(self) -> bytes:
+        if not self._emit:
+            return bytes(self._machine.emit_object(self._module))
+        if not (buffer := self._buffer):
+            raise RuntimeError(str(self._error))
+        library = llvm.ffi.lib
+        try:
+            return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+        finally:
+            library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
 def object_code(functions: list[Rendered], machine: Any) -> bytes:
-    """llvmlite takes one lock for all its calls. This one needs none, as it has its context and machine to itself."""
-    library = llvm.ffi.lib
-    module = _module(functions, machine)
-    if (emit := getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)) is None:
-        return bytes(machine.emit_object(module))
-    with llvm.ffi.OutputString() as error:
-        if not (buffer := emit(machine, module, 1, error)):
-            raise RuntimeError(str(error))
-    try:
-        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
-    finally:
-        library.LLVMPY_DisposeMemoryBuffer(buffer)
+    (emission := Emission(functions, machine)).run()
+    return emission.file()
 
 
 @using_llvmlite()
@@ -57,25 +78,30 @@ def assembly(functions: list[Rendered], machine: Any) -> str:
     return str(machine.emit_assembly(_module(functions, machine)))
 
 
-def object_files(functions: list[Rendered], target: Target) -> list[bytes]:
-    """They may call into each other, and so must be linked together."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores - background.is_in_a_job(), sum(map(_cost, functions)) // _WORTH_A_THREAD, len(functions))
-    if threads > 1:
+class Workers:
+    """Threads that run emissions while the caller goes on writing kernels."""
+
+    def __init__(self) -> None:
+        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
+        self._running: list[concurrent.futures.Future[None]] = []
+
+    def start(self, emission: Emission, is_last: bool) -> None:
+        if not (self._pool or is_last) and (count := _cores() - background.is_in_a_job()) > 1:
+            self._pool = concurrent.futures.ThreadPoolExecutor(count, "torchwick LLVM")
         with contextlib.suppress(RuntimeError):  # no pool takes work once the main thread has ended
-            return _on_threads(functions, target, threads)
-    return [object_code(functions, target_machine(target))]
+            if self._pool:
+                self._running.append(self._pool.submit(emission.run))
+                return
+        emission.run()
+
+    def wait(self) -> None:
+        for future in self._running:
+            future.result()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
 
-def _on_threads(functions: list[Rendered], target: Target, threads: int) -> list[bytes]:
-    # More parts than threads, longest first, since the length of a function's text only hints at its time.
-    parts: list[list[Rendered]] = [[] for _ in range(min(2 * threads, len(functions)))]
-    for function in sorted(functions, key=_cost, reverse=True):
-        min(parts, key=lambda part: sum(map(_cost, part))).append(function)
-    machines = [target_machine(target) for _ in parts]
-    with concurrent.futures.ThreadPoolExecutor(threads, "torchwick LLVM") as pool:
-        return list(pool.map(object_code, parts, machines))
-
-
-def _cost(function: Rendered) -> int:
-    return len(function.text)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

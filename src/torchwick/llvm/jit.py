@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import functools
 import hashlib
 import marshal
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -22,6 +24,7 @@ _BYTES_API = ("PyBytes_AsString", "PyBytes_Size")
 _NUMBER_API = ("PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
 _SIGNAL_API = ("PyOS_InterruptOccurred",)
 _METH_FASTCALL = 0x80
+_BATCH_LENGTH = 20_000  # characters of LLVM's text, which repay a thread and an object file
 
 _llvmlites_lock = resolve("llvm.ffi.lib._lock._lock", llvm)  # which it holds during each call
 _in_llvm = pyruntime.brief_lock(None if _llvmlites_lock is ABSENT else _llvmlites_lock)
@@ -49,12 +52,24 @@ def with_callees(function: Rendered, known: Container[str]) -> list[Rendered]:
     return list(found)
 
 
-class _Object(NamedTuple):
-    """The object files that were made in one go."""
+def _batches(
+    parts: Iterable[Rendered], make_entry: Callable[[], Rendered], known: Container[str]
+) -> Iterator[tuple[list[Rendered], bool]]:
+    """Each calls only into itself and what is known by then. The last is marked."""
+    batch: dict[Rendered, None] = {}
+    for part in (part for part in parts if part not in batch and part.name not in known):
+        batch |= dict.fromkeys(with_callees(part, known))
+        if sum(len(function.text) for function in batch) >= _BATCH_LENGTH:
+            yield list(batch), False
+            batch = {}
+    if batch := batch | dict.fromkeys(with_callees(make_entry(), known)):
+        yield list(batch), True
 
-    names: list[str]  # of their functions
+
+class _Object(NamedTuple):
+    names: list[str]  # of its functions
     needs: list[str]  # the keys of the objects that they call into
-    files: list[bytes]
+    file: bytes
 
 
 class Jit:
@@ -66,7 +81,7 @@ class Jit:
             import_function(ctypes.pythonapi, name)
         for name, address in (openmp.openmp_symbols() | libraries.system_symbols()).items():
             llvm.add_symbol(name, address)
-        self.identity = f"{target} {llvm.llvm_version_info} in parts"
+        self.identity = f"{target} {llvm.llvm_version_info} in batches"
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), emitting.target_machine(target))
         self._homes: dict[str, str] = {}  # for each function, the key of the object that holds it
         self._target = target
@@ -79,17 +94,30 @@ class Jit:
 
     def add(self, entry: Rendered) -> str:
         """Compiles or fetches what is new of the function and its callees. Gives a key for `load`."""
-        if functions := with_callees(entry, self._homes.keys()):
-            names = [function.name for function in functions]
-            called = (callee.name for function in functions for callee in function.callees)
-            needs = sorted({self._homes[name] for name in called if name in self._homes})
-            key = hashlib.sha256(f"{self.identity} {names} {needs}".encode()).hexdigest()
-            if not self.load(key):
-                interrupts.safe_point()
-                made = _Object(names, needs, emitting.object_files(functions, self._target))
-                cache.keep(key, marshal.dumps(tuple(made)))
-                self._link({key: made})
-        return self._homes[entry.name]
+        return self.add_after((), lambda: entry)
+
+    def add_after(self, parts: Iterable[Rendered], make_entry: Callable[[], Rendered]) -> str:
+        """Like `add`. LLVM starts on the first of the entry's callees while the others are still being made."""
+        make_entry = functools.cache(make_entry)
+        homes = collections.ChainMap[str, str]({}, self._homes)
+        begun: dict[str, tuple[list[str], list[str], emitting.Emission]] = {}
+        with contextlib.closing(emitting.Workers()) as workers:
+            for batch, is_last in _batches(parts, make_entry, homes):
+                names = [function.name for function in batch]
+                called = (callee.name for function in batch for callee in function.callees)
+                needs = sorted({homes[name] for name in called if name in homes})
+                key = hashlib.sha256(f"{self.identity} {names} {needs}".encode()).hexdigest()
+                if not self.load(key):
+                    interrupts.safe_point()
+                    begun[key] = names, needs, emitting.Emission(batch, emitting.target_machine(self._target))
+                    workers.start(begun[key][2], is_last)
+                homes.update(dict.fromkeys(names, key))
+            workers.wait()
+        made = {key: _Object(names, needs, emission.file()) for key, (names, needs, emission) in begun.items()}
+        for key, each in made.items():
+            cache.keep(key, marshal.dumps(tuple(each)))
+        self._link({key: each for key, each in made.items() if key not in self._loaded})
+        return homes[make_entry().name]
 
     def load(self, key: str) -> bool:
         """Links nothing unless all that is needed is there, since LLVM aborts the process over a missing function."""
@@ -106,7 +134,7 @@ class Jit:
 
     @using_llvmlite()
     def _link(self, objects: dict[str, _Object]) -> None:
-        files = [llvm.ObjectFileRef.from_data(file) for made in objects.values() for file in made.files]
+        files = [llvm.ObjectFileRef.from_data(made.file) for made in objects.values()]
         with _in_llvm:
             for file in files:
                 self._engine.add_object_file(file)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,7 +84,13 @@ class _Table:
 
 class Launcher:
     def __init__(
-        self, schedule: Schedule, target: Target, settings: CodeSettings, is_timed: bool = False, is_loop: bool = False
+        self,
+        schedule: Schedule,
+        target: Target,
+        settings: CodeSettings,
+        is_timed: bool = False,
+        is_loop: bool = False,
+        calls: Sequence[Call] = (),
     ) -> None:
         """Either option adds one address after the tensors': for readings of the clock, or of a loop's `Control`."""
         self._schedule = schedule
@@ -92,7 +98,7 @@ class Launcher:
         self._is_timed = is_timed
         self._is_loop = is_loop
         self._table = _Table(len(schedule.tensors) + is_timed + is_loop)
-        self._calls = [Call.of(launch, target, settings) for launch in schedule.launches]
+        self._calls = list(calls) or [Call.of(launch, target, settings) for launch in schedule.launches]
         self._codes = codes = [call.code for call in self._calls]
         self._kinds = {call.kind: call for call in self._calls}
         self._is_tabulated = len(codes) > _MOST_CALLS and not is_loop
@@ -180,7 +186,9 @@ class Launcher:
             self._run_passes(k, words, thread, threads)
         else:
             self._run_launches(k, words, thread, threads, lambda place: words[place].bits_as(BYTES))
-        return dataclasses.replace(k.finish(), is_optimised=self._is_loop or len(self._kinds) <= _MOST_CALLS)
+        has_long_kernels = type(self._work) is int and self._work >= _WORTH_A_TEAM * len(self._codes)
+        is_worth_optimising = len(self._kinds) <= _MOST_CALLS and not has_long_kernels
+        return dataclasses.replace(k.finish(), is_optimised=self._is_loop or is_worth_optimising)
 
     def _run_passes(self, k: Builder, words: Value, thread: Integer, threads: Integer) -> None:
         control = words[len(self._schedule.tensors)].bits_as(_WORDS)

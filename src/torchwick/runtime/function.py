@@ -381,7 +381,7 @@ class Compiler:
         self._loaded += change * variant.is_loaded
         self._tallies = [tally for tally in self._tallies if tally is not variant.tally] + [variant.tally] * change
         self._idle_pieces = 0 if variant.has_ops else self._idle_pieces + variant.stops_at_subclass
-        self._stops_for_numbers |= variant.stops_for_numbers
+        self._stops_for_numbers = variant.stops_for_numbers  # of the latest, whose break is the next new site
         if variant.broken_by:
             cause, location, remedy = variant.broken_by
             logger.info("%s", describe(f"`{self.name}` has a break: {cause}", location, remedy))

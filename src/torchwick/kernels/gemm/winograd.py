@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchwick.kernels import nests
-from torchwick.kernels.emitter import Emitter, cell
+from torchwick.kernels.emitter import Emitter
 from torchwick.kernels.gemm import packing
 from torchwick.kernels.gemm.operands import Block, Operands, Sums, fill_offsets
 from torchwick.kernels.gemm.plan import Plan
@@ -20,7 +19,7 @@ from torchwick.kernels.gemm.strips import flattened
 from torchwick.kernels.gemm.tiles import strided_tile
 from torchwick.kernels.ir.builder import Builder
 from torchwick.kernels.ir.statements import Function
-from torchwick.kernels.ir.values import Integer, Value, pointer
+from torchwick.kernels.ir.values import Integer, Type, Value, pointer
 from torchwick.schedule.gemm import Winograd
 from torchwick.schedule.kernels import Matmul
 
@@ -82,11 +81,14 @@ class WinogradOperands(Operands):
         width = self._method.width
         return patch // (width // 2) * (2 * width) + patch % (width // 2) * 2
 
-    def _transform_image(self, patch: Value, row: Value, part: Block) -> None:
+    def _image_at(self, pixel: Value) -> Value:
         a = self._method.a
-        self.emitter.bind_flat(self.plan.m, self._corner_of(patch))
-        source = self.emitter.pointer(a.source, a.base + a.across, a.dtype) + part.k[0]
-        strides = (a.along_k.stride(tap) for tap in self._method.k[1:])
+        self.emitter.bind_flat(self.plan.m, pixel)
+        return self.emitter.pointer(a.source, a.base + a.across, a.dtype)
+
+    def _transform_image(self, patch: Value, row: Value, part: Block) -> None:
+        source = self._image_at(self._corner_of(patch)) + part.k[0]
+        strides = (self._method.a.along_k.stride(tap) for tap in self._method.k[1:])
         out = self._a + row * self.plan.packed_k
         function = _image_transform(self.plan.tile.lanes)
         self.builder.call(function, source, *strides, out, self._a_pitch, part.k[1] - part.k[0])
@@ -128,19 +130,38 @@ class WinogradOperands(Operands):
         out = self._sums + (corner - part.m[0]) * pitch
         is_finite = k.call(function, self._c + row * tile.columns, out, self._method.width * pitch, part.k[0])
         with k.when(~is_finite), k.when(k.equal(part.k[1], self._method.k[0].extent)):
-            self._sum_directly(corner, part)
+            self._sum_directly(corner, out)
 
-    def _sum_directly(self, corner: Value, part: Block) -> None:
+    def _sum_directly(self, corner: Value, out: Value) -> None:
         """The transforms make NaN of an infinity, and can overflow where the sum does not."""
-        emitter = self.emitter
-        (n,) = self.plan.n
-        with self.builder.loop(0, 4, name="pixel") as number:
-            pixel = corner + number // 2 * self._method.width + number % 2
-            emitter.bind_flat(self.plan.m, pixel)
-            row = self._sums + (pixel - part.m[0]) * self.plan.panel_columns
-            place = cell(row, n.index - emitter.index_of(part.n[0], n.extent), torch.float32)
-            nest = nests.Nest([n], n, self.plan.tile.lanes)
-            nests.emit_nest(emitter, nest, place, self.kernel.product, {n: part.n})
+        method = self._method
+        channel, *taps = method.k
+        filters = self.emitter.pointer(method.b.source, method.b.base, method.b.dtype)
+        strides = *map(method.a.along_k.stride, taps), *map(method.b.along_k.stride, method.k)
+        function = _direct_sums(self.plan.tile.lanes, self.plan.panel_columns)
+        operands = self._image_at(corner), filters, self._n_offsets, out
+        self.builder.call(function, *operands, method.width, channel.extent, *strides)
+
+
+@functools.cache
+def _direct_sums(lanes: int, columns: int) -> Function:
+    """Of the four pixels of one patch."""
+    k = Builder("direct_sums")
+    image, filters = k.parameters("image", "filters", type=_FLOATS)
+    n_offsets, out = k.parameter("n_offsets", pointer(torch.int64)), k.parameter("out", _FLOATS)
+    width, channels, row_stride, pixel_stride = k.parameters("width", "channels", "row_stride", "pixel_stride")
+    channel_step, row_step, tap_step = k.parameters("channel_step", "row_step", "tap_step")
+    with k.loop(0, 4, name="pixel") as pixel, k.loop(0, columns, lanes, name="n") as n:
+        offsets = (n_offsets + n).load(lanes)
+        total = [k.constant(0.0, Type(torch.float32, lanes))]
+        with k.loop(0, _TAPS, carry=total, name="tap") as tap:
+            cells = image + ((pixel // 2 + tap // 3) * row_stride + (pixel % 2 + tap % 3) * pixel_stride)
+            weights = filters + (tap // 3 * row_step + tap % 3 * tap_step)
+            with k.loop(0, channels, carry=total, name="channel") as channel:
+                factors = (weights + channel * channel_step).gather(offsets, None)
+                total[0] = cells[channel].splat(lanes).apply("fma", factors, total[0])
+        out[(pixel // 2 * width + pixel % 2) * columns + n] = total[0]
+    return k.finish()
 
 
 _Line = Sequence[Value]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from torchwick.host import target
-from torchwick.runtime import backends
+from torchwick.runtime import runners
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -47,7 +47,7 @@ def uncached(monkeypatch):
 def each_vector_shape(request, monkeypatch):
     """The widths and tiles of every target. LLVM splits vectors that are too wide for this processor."""
     shaped = dataclasses.replace(target.host(), features=target.BASELINES[request.param].features)
-    monkeypatch.setattr(backends, "host", lambda: shaped)
+    monkeypatch.setattr(runners, "host", lambda: shaped)
 
 
 @pytest.fixture(autouse=True)

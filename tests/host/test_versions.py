@@ -17,7 +17,7 @@ from torchwick.frontend.bytecode import decoder
 from torchwick.frontend.library import registry
 from torchwick.host import compatibility, torch_private
 from torchwick.llvm import emitting
-from torchwick.runtime import backends
+from torchwick.runtime import native
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -107,7 +107,7 @@ def test_ir_that_a_newer_llvmlite_rejects_gives_one_warning(warned, monkeypatch)
 
 def test_a_fault_names_an_untested_version(warned, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
-    monkeypatch.setattr(backends, "lower", None)
+    monkeypatch.setattr(native, "lower", None)
     assert_same(torchwick.compile(torch.neg)(torch.ones(2)), -torch.ones(2))
     (warning,) = warned
     assert "PyTorch 2.99.0" in str(warning.message)

@@ -17,7 +17,7 @@ from torchwick.llvm import emitting, trials
 from torchwick.llvm.renderer import render
 from torchwick.ops import packed
 from torchwick.ops.quantized import BITS, Format
-from torchwick.runtime import backends
+from torchwick.runtime import runners
 
 FEATURES = {
     "avx512 bf16 vnni": target.AVX512_BF16 | target.AVX512_VNNI,
@@ -43,7 +43,7 @@ def each_microkernel(request, monkeypatch, uncached):
     shaped = dataclasses.replace(target.host(), features=features)
     if not features <= target.host().features:
         monkeypatch.setattr(dots.Instruction, "__call__", dots.Instruction.expanded)
-    monkeypatch.setattr(backends, "host", lambda: shaped)
+    monkeypatch.setattr(runners, "host", lambda: shaped)
     monkeypatch.setattr(packed, "multiplies_bfloat16", lambda: "bf16" in request.param)
     forget_kernels()
     yield
@@ -250,7 +250,7 @@ def test_a_microkernel_that_gives_wrong_sums_gives_way(monkeypatch, caplog, unca
     for module in (microkernels, trials):
         monkeypatch.setattr(module, "MICROKERNELS", rows)
     faulty = dataclasses.replace(target.host(), features=target.host().features | wrong.features)
-    monkeypatch.setattr(backends, "host", lambda: faulty)
+    monkeypatch.setattr(runners, "host", lambda: faulty)
     with caplog.at_level(logging.WARNING, "torchwick"):
         check_native(quantized(nn.Linear(64, 16), "int8"), torch.randn(3, 64), **CLOSE)
     assert "faulty give wrong sums" in caplog.text

@@ -14,7 +14,8 @@ from torchwick.ir.types import TensorType
 from torchwick.ops import primitives
 from torchwick.ops.table import aten
 from torchwick.passes.assumptions import inner_symbols
-from torchwick.runtime.backends import Tally, eager_backend, native_backend
+from torchwick.runtime.backends import native_backend
+from torchwick.runtime.runners import Tally, eager_backend
 
 r = torch.randn
 

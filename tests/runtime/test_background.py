@@ -14,7 +14,7 @@ from torch import nn
 
 import torchwick
 from torchwick.host import background, pyruntime
-from torchwick.runtime import backends
+from torchwick.runtime import native
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -30,8 +30,8 @@ def run_script(script):
 @pytest.fixture
 def gate(monkeypatch):
     """Lowering waits until this is set."""
-    event, lower = threading.Event(), backends.lower
-    monkeypatch.setattr(backends, "lower", lambda *args, **kwargs: event.wait(60) and lower(*args, **kwargs))
+    event, lower = threading.Event(), native.lower
+    monkeypatch.setattr(native, "lower", lambda *args, **kwargs: event.wait(60) and lower(*args, **kwargs))
     yield event
     event.set()
     background.wait()
@@ -68,7 +68,7 @@ def test_gradients_before_and_after_the_switch(gate):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_failure_warns_once(monkeypatch, fullgraph):
-    monkeypatch.setattr(backends, "lower", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(native, "lower", lambda *args, **kwargs: 1 / 0)
     compiled = in_background(lambda x: x + 1, fullgraph=fullgraph)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for size in (2, 3, 3):

@@ -9,7 +9,7 @@ from oracle import assert_compiled, assert_same, cases
 from torch import nn
 
 import torchwick
-from torchwick.runtime import backends
+from torchwick.runtime import native
 
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-4}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -30,7 +30,7 @@ def with_gradients(run, model, x):
 
 
 def test_another_device_warns_once_and_names_the_way_out(monkeypatch):
-    monkeypatch.setattr(backends, "_other_devices", lambda graph: {"cuda"})
+    monkeypatch.setattr(native, "_other_devices", lambda graph: {"cuda"})
     compiled = torchwick.compile(torch.sin)
     with pytest.warns(torchwick.TraceWarning, match="(?s)`cuda` are not optimised.*Inductor") as warned:
         for size in (1, 2, 3):

@@ -13,7 +13,7 @@ from torchwick.frontend import capture
 from torchwick.frontend.guards import fast_path
 from torchwick.host import target
 from torchwick.llvm import jit
-from torchwick.runtime import backends, variants
+from torchwick.runtime import backends, runners, variants
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
@@ -97,7 +97,7 @@ def test_another_system_runs_the_graph_on_pytorchs_kernels(system, monkeypatch):
                 patch.setattr("llvmlite.binding.get_host_cpu_features", dict)
             return target.host.__wrapped__()
 
-    monkeypatch.setattr(backends, "host", functools.cache(host))
+    monkeypatch.setattr(runners, "host", functools.cache(host))
     compiled = torchwick.compile(logged, fullgraph=True)
     with pytest.warns(torchwick.TraceWarning, match=f"PyTorch's kernels.*{system}") as warned:
         assert_works(compiled)

@@ -12,7 +12,7 @@ from torchwick.frontend.vm import repeats
 from torchwick.ir.printer import format_graph
 from torchwick.passes import lowering
 from torchwick.passes.copying import copy_period
-from torchwick.runtime import backends
+from torchwick.runtime import native
 from torchwick.schedule import pipeline
 from torchwick.schedule.fusion import Fusion
 
@@ -90,7 +90,7 @@ def sampled(monkeypatch):
 @torch.no_grad()
 def test_copied_periods_are_what_lowering_each_gives(monkeypatch):
     captured, copied = [], []
-    monkeypatch.setattr(backends, "lower", lambda graph, **_: captured.append(graph) or lowering.lower(graph))
+    monkeypatch.setattr(native, "lower", lambda graph, **_: captured.append(graph) or lowering.lower(graph))
     torchwick.compile(Stack(with_every_state))(torch.randn(6, 16))
     monkeypatch.setattr(lowering, "copy_period", lambda *args: copied.append(copy_period(*args)) or copied[-1])
     with_copies = format_graph(lowering.lower(captured[0]))

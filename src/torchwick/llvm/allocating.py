@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import array
-import ctypes
 import functools
 from collections.abc import Callable
 
 import torch
 
-from torchwick.host import libraries, remaking, torch_private
+from torchwick.host import libraries, torch_private
 from torchwick.ir.types import TensorType
 from torchwick.kernels.ir.values import INT32, pointer
 from torchwick.llvm.builtins import OBJECT, as_builtin, start_builtin
-from torchwick.llvm.jit import import_function
 
 _CPU, _ANY_INDEX = 0, -1
 
@@ -21,12 +19,9 @@ _CPU, _ANY_INDEX = 0, -1
 @functools.cache
 def _allocate() -> Callable[[bytes], torch.Tensor] | None:
     """It takes some words, as bytes: the dtype's code, the number of dimensions, the sizes, and the strides."""
-    library = libraries.pytorch()
-    names = make, wrap, release = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
-    if not all(hasattr(library, name) for name in names):
+    make, wrap, release = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
+    if not all(hasattr(libraries.pytorch(), name) for name in (make, wrap, release)):
         return None
-    for source, name in (*((library, name) for name in names), (ctypes.pythonapi, "PyErr_NoMemory")):
-        import_function(source, name)
     k, arguments = start_builtin("allocate")
     words = k.call_c("PyBytes_AsString", pointer(torch.int64), arguments[0])
     ndim = words[1]
@@ -37,7 +32,7 @@ def _allocate() -> Callable[[bytes], torch.Tensor] | None:
         k.leave(k.call_c("PyErr_NoMemory", OBJECT))
     tensor = k.call_c(wrap, OBJECT, handle[0])
     k.call_c(release, INT32, handle[0])
-    return remaking.made_by(as_builtin(k.finish(tensor)), _allocate)
+    return as_builtin(k.finish(tensor))
 
 
 def maker_of(type: TensorType) -> Callable[[], torch.Tensor] | None:

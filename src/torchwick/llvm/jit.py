@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from torchwick.host import cache, interrupts, libraries, openmp, pyruntime, remaking
+from torchwick.host import cache, interrupts, libraries, openmp, pyruntime, remaking, torch_private
 from torchwick.host.compatibility import ABSENT, resolve, using_llvmlite
 from torchwick.host.target import Target
 from torchwick.llvm import emitting
 from torchwick.llvm.renderer import Rendered
 
 _PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
-_BYTES_API = ("PyBytes_AsString", "PyBytes_Size")
+_BYTES_API = ("PyBytes_AsString", "PyBytes_Size", "PyErr_NoMemory")
 _NUMBER_API = ("PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
 _SIGNAL_API = ("PyOS_InterruptOccurred",)
 _METH_FASTCALL = 0x80
@@ -34,10 +34,14 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-@using_llvmlite()
-def import_function(library: Any, name: str) -> None:
-    """Lets machine code call it."""
-    llvm.add_symbol(name, libraries.address(library, name))
+def _outside_symbols() -> dict[str, int]:
+    """Those that machine code may call."""
+    python = (*_PYTHON_API, *_BYTES_API, *_NUMBER_API, *_SIGNAL_API)
+    symbols = {name: libraries.address(ctypes.pythonapi, name) for name in python}
+    pytorch = libraries.pytorch()
+    tensors = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
+    symbols |= {name: libraries.address(pytorch, name) for name in tensors if hasattr(pytorch, name)}
+    return symbols | openmp.openmp_symbols() | libraries.system_symbols()
 
 
 def with_callees(function: Rendered, known: Container[str]) -> list[Rendered]:
@@ -77,9 +81,7 @@ class Jit:
 
     @using_llvmlite()
     def __init__(self, target: Target) -> None:
-        for name in _PYTHON_API + _BYTES_API + _NUMBER_API + _SIGNAL_API:
-            import_function(ctypes.pythonapi, name)
-        for name, address in (openmp.openmp_symbols() | libraries.system_symbols()).items():
+        for name, address in _outside_symbols().items():
             llvm.add_symbol(name, address)
         self.identity = f"{target} {llvm.llvm_version_info} in batches"
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), emitting.target_machine(target))

@@ -19,8 +19,9 @@ from torchwick.ir.graph import Graph, Node
 from torchwick.llvm import timing
 from torchwick.report.findings import Fallback, Finding, GraphReport, KernelTime, op_name
 from torchwick.report.report import Report
-from torchwick.runtime.backends import Tally, native_backend
+from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler
+from torchwick.runtime.runners import Tally
 from torchwick.runtime.settings import Settings
 
 

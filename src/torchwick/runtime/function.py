@@ -36,20 +36,14 @@ from torchwick.host.torch_private import IS_PROFILING, PROFILER_STATE
 from torchwick.ir.printer import format_graph
 from torchwick.llvm import appending, timing, workspace
 from torchwick.runtime import stance
-from torchwick.runtime.backends import (
-    BACKENDS,
-    Tally,
-    eager_backend,
-    named_backend,
-    native_backend,
-    native_target,
-)
+from torchwick.runtime.backends import BACKENDS, named_backend, native_backend
 from torchwick.runtime.caching.entries import Entries
 from torchwick.runtime.dynamo_reset import ResetListener
 from torchwick.runtime.faults import NOT_FAULTS, Faults
 from torchwick.runtime.foreign import hand_over
 from torchwick.runtime.interim import interim_variant, start_native_variant
 from torchwick.runtime.loops import Usage
+from torchwick.runtime.runners import Tally, eager_backend, native_target
 from torchwick.runtime.settings import RECOMPILE_LIMIT, Settings, Stats, total_of
 from torchwick.runtime.variants import Site, Variant, variant_of
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from torchwick.frontend.outcomes import Captured
 from torchwick.host import background
 from torchwick.host.settings import CodeSettings
-from torchwick.runtime.backends import Tally, eager_backend, native_backend
+from torchwick.runtime.backends import native_backend
 from torchwick.runtime.faults import Faults
+from torchwick.runtime.runners import Tally, eager_backend
 from torchwick.runtime.variants import Variant, variant_of
 
 logger = logging.getLogger("torchwick")

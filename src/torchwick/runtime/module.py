@@ -19,9 +19,10 @@ from torchwick.frontend.library.registry import handles
 from torchwick.frontend.values import TailCall
 from torchwick.llvm import appending
 from torchwick.runtime import loops
-from torchwick.runtime.backends import eager_backend, native_backend
+from torchwick.runtime.backends import native_backend
 from torchwick.runtime.function import Compiler, compiled_function, require_inlining
 from torchwick.runtime.module_hooks import RegistersHooks
+from torchwick.runtime.runners import eager_backend
 from torchwick.runtime.settings import Settings
 
 _UNCOMPILED = Settings(eager_backend, fullgraph=False, disabled=True)

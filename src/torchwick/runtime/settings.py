@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torchwick.host.target import host_has
-from torchwick.runtime.backends import Backend, eager_backend
 from torchwick.runtime.foreign import ForeignBackend
+from torchwick.runtime.runners import Backend, eager_backend
 
 RECOMPILE_LIMIT = 64
 

@@ -16,7 +16,7 @@ from torchwick.frontend.outcomes import Captured
 from torchwick.frontend.values import NextItem, PicksNumbers, UsesSubclass
 from torchwick.host.pysource import positional_names
 from torchwick.ir.symbolic import Symbolic
-from torchwick.runtime.backends import Tally, as_transaction
+from torchwick.runtime.runners import Tally, as_transaction
 
 
 class Variant(NamedTuple):

@@ -22,7 +22,7 @@ from torchwick.ir.regions import ControlFlow
 from torchwick.ir.symbolic import Symbolic, substituted
 from torchwick.ir.types import TensorType
 from torchwick.ops.primitives import PrimitiveOp
-from torchwick.runtime.backends import Backend, Tally
+from torchwick.runtime.runners import Backend, Tally
 
 # Of an element's own size, and a tenth of that of the largest element, since sums may be reordered.
 _TOLERANCES = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}

@@ -160,6 +160,22 @@ def test_a_state_that_is_cleared_before_each_step(wrap):
     return state(net, optimizer)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("oddity", ["listed twice", "wider gradient", "transposed gradient"])
+def test_a_first_velocity_that_is_not_like_its_weight(oddity):
+    def scenario(wrap):
+        weight = nn.Parameter(torch.ones(2, 3, dtype=torch.bfloat16 if oddity == "wider gradient" else None))
+        weight.grad_dtype = torch.float32
+        weight.grad = torch.rand(3, 2).t() if oddity == "transposed gradient" else torch.rand(2, 3)
+        optimizer = optim.SGD([weight] * (2 if oddity == "listed twice" else 1), 0.1, momentum=0.9)
+        step = wrap(optimizer.step)
+        for _ in range(3):
+            step()
+        return weight.detach(), optimizer.state[weight]
+
+    compare(scenario, native=oddity != "wider gradient", most_compiles=2)
+
+
 def test_the_first_velocity_keeps_the_sign_of_a_zero():
     weight = nn.Parameter(torch.ones(2))
     optimizer = optim.SGD([weight], 0.1, momentum=0.9)

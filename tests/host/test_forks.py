@@ -84,7 +84,7 @@ def test_a_pool_that_restarts_itself_need_not_pause(monkeypatch):
     test_every_child_keeps_its_threads()
 
 
-@pytest.mark.parametrize("stage", [(Tracing, "handle"), (jit.Jit, "add")], ids=["capture", "code"])
+@pytest.mark.parametrize("stage", [(Tracing, "handle"), (jit.Jit, "add_after")], ids=["capture", "code"])
 def test_a_fork_in_the_middle_of_a_compile(stage, monkeypatch):
     monkeypatch.setattr(pyruntime, "_FORK_PATIENCE", 0.01)
     compiled, x = torchwick.compile(with_fallback), torch.randn(300, 300)

@@ -98,7 +98,7 @@ def test_a_second_interrupt_stops_a_compile_that_is_stuck(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         pytest.fail("both were put off")
 
-    monkeypatch.setattr(jit.Jit, "add", stuck)
+    monkeypatch.setattr(jit.Jit, "add_after", stuck)
     before = state()
     with pytest.raises(KeyboardInterrupt):
         torchwick.compile(torch.sin)(torch.zeros(2))
@@ -111,7 +111,7 @@ def press_soon():
 
 def test_an_interrupt_while_waiting_for_another_threads_compile(monkeypatch):
     compiled, x = torchwick.compile(torch.cos), torch.zeros(2)
-    with paused(monkeypatch, jit.Jit, "add", lambda: compiled(x)) as other, pytest.raises(KeyboardInterrupt):
+    with paused(monkeypatch, jit.Jit, "add_after", lambda: compiled(x)) as other, pytest.raises(KeyboardInterrupt):
         press_soon()
         compiled(x)
     assert_same(compiled(x), other.result(PATIENCE))

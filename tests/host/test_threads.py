@@ -48,7 +48,7 @@ def test_a_ready_caller_does_not_wait_for_a_compile(monkeypatch):
     model, x = nn.Linear(4, 4), torch.randn(3, 4)
     compiled = torchwick.compile(lambda x: model(x.float()).cos().sum())
     want = torch.autograd.grad(compiled(x), model.weight)
-    with paused(monkeypatch, jit.Jit, "add", lambda: compiled(x.double())) as other:
+    with paused(monkeypatch, jit.Jit, "add_after", lambda: compiled(x.double())) as other:
         for _ in range(50):  # past the call on which the guards would be made quicker
             assert_same(torch.autograd.grad(compiled(x), model.weight), want)
         assert not other.done()

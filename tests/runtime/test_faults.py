@@ -13,14 +13,14 @@ from torchwick.frontend import capture
 from torchwick.frontend.guards import fast_path
 from torchwick.host import target
 from torchwick.llvm import jit
-from torchwick.runtime import backends, runners, variants
+from torchwick.runtime import native, runners, variants
 
 pytestmark = pytest.mark.usefixtures("uncached")
 
 STAGES = {
     "capture": (capture, "check_graph"),
-    "differentiation": (backends, "differentiate"),
-    "code": (jit.Jit, "add"),
+    "differentiation": (native, "differentiate"),
+    "code": (jit.Jit, "add_after"),
     "runtime": (variants, "as_transaction"),
 }
 
@@ -65,7 +65,7 @@ def test_a_fault_is_raised_under_fullgraph(stage, monkeypatch):
 def test_a_fault_in_a_late_backward_compile(monkeypatch):
     x = torch.zeros(2, requires_grad=True)
     loss = torchwick.compile(logged)(x, [])
-    monkeypatch.setattr(jit.Jit, "add", fail)
+    monkeypatch.setattr(jit.Jit, "add_after", fail)
     with pytest.warns(torchwick.TraceWarning, match="a fault"):
         loss.backward()
     assert x.grad.tolist() == [1, 1]

@@ -147,6 +147,39 @@ def test_each_layer_has_its_own_guards(change, place, monkeypatch):
     assert_compiled(compiled, 2)
 
 
+@cases(
+    "write",
+    {
+        "attribute": lambda shared: setattr(shared, "negative_slope", 0.5),
+        "table of hooks": lambda shared: shared._forward_hooks.__setitem__(0, tripled),
+    },
+)
+@torch.no_grad()
+def test_a_write_between_layers_to_what_they_share(write, repeated):
+    class Sharer(torch.nn.Module):
+        def forward(self, x):
+            return shared(x) - 1
+
+    def model(x):
+        for number, layer in enumerate(layers):
+            if number == 4:
+                write(shared)
+            x = layer(x)
+        return x
+
+    layers, x, results = [Sharer() for _ in range(LAYERS)], torch.randn(6), []
+    for call in (compiled := torchwick.compile(model, fullgraph=True), model):
+        shared = torch.nn.LeakyReLU()
+        results.append(call(x))
+    assert_same(*results)
+    assert_compiled(compiled)
+    assert repeated
+
+
+def tripled(module, args, result):
+    return result * 3
+
+
 def with_a_write(layers, x):
     for number, layer in enumerate(layers):
         layer.options["scales"][0] = 0.1 * number

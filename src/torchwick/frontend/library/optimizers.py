@@ -15,6 +15,7 @@ from torchwick.frontend.library.registry import handles, handles_each
 from torchwick.frontend.objects import attributes, protocols, tensors
 from torchwick.frontend.values import MISSING
 from torchwick.host import optimizer_state, torch_private
+from torchwick.ir.sizes import known_equal
 
 Tensors = list[torch.Tensor]
 
@@ -33,10 +34,14 @@ def gather_with_state(gather: Any, vm: CallContext, optimizer: Any, group: Any, 
         return MISSING
     if type(group) is not dict or not vm.heap.tracked(group) or vm.heap.has_written(group):
         return MISSING
-    if gather is torch_private.SGD_GATHERS and not protocols.truth(vm, vm.shadows.get(group, "momentum")):
+    is_sgd = gather is torch_private.SGD_GATHERS
+    if is_sgd and not protocols.truth(vm, vm.shadows.get(group, "momentum")):
         return MISSING
-    for weight in protocols.all_items(vm, vm.shadows.get(group, "params")):
-        if _has_gradient(vm, weight) and vm.shadows.can_set_default(states, weight):
+    weights = protocols.all_items(vm, vm.shadows.get(group, "params"))
+    if is_sgd and len(set(map(id, weights))) < len(weights):  # its first step would copy the gradient twice
+        return MISSING
+    for weight in weights:
+        if _has_gradient_like_it(vm, weight) and vm.shadows.can_set_default(states, weight):
             _add_state(vm, states, weight, group, gather)
     return MISSING
 
@@ -46,10 +51,15 @@ def _may_add_effects(vm: CallContext) -> bool:
     return not (vm.is_in_subgraph or vm.heap.watches or vm.plan.is_exported or vm.plan.is_transformed)
 
 
-def _has_gradient(vm: CallContext, weight: Any) -> bool:
+def _has_gradient_like_it(vm: CallContext, weight: Any) -> bool:
+    """A state may take its dtype and layout from either."""
     if type(weight) is not FakeTensor or not vm.heap.tracked(weight) or not weight.dtype.is_floating_point:
         return False
-    return type(vm.gradients.read(weight, "grad")) is FakeTensor
+    gradient = vm.gradients.read(weight, "grad")
+    if type(gradient) is not FakeTensor or gradient.dtype != weight.dtype:
+        return False
+    steps = zip(weight.tensor_type.shape, weight.tensor_type.strides, gradient.tensor_type.strides)
+    return all(known_equal(size, 1) or known_equal(ours, theirs) for size, ours, theirs in steps)
 
 
 def _add_state(vm: CallContext, states: Any, weight: FakeTensor, group: Any, gather: Any) -> None:

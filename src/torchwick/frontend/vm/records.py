@@ -44,7 +44,8 @@ class Sharing:
             container, parts = read.args[1], list(_objects_in(read.result))
             is_shared = id(container) in self.found or not issubclass(type(container), (*_OWN, torch.Tensor, tuple))
             may_vary = read.opens or any(type(each) in _VARYING for each in (*read.args[2:], *parts))
-            if is_shared and not may_vary and heap.has_left_alone({id(container)}):
+            looks_further = tuple(map(type, read.args[2:])) == (tuple,)  # into the tables that it finds by those names
+            if is_shared and not (may_vary or looks_further) and heap.has_left_alone({id(container)}):
                 self.shared_reads.append(read)
                 self.containers.add(id(container))
                 self.found.update((id(part), part) for part in parts if issubclass(type(part), _OWN))

@@ -35,14 +35,19 @@ class Sums(NamedTuple):
 
 
 def fill_offsets(
-    emitter: Emitter, tables: Mapping[Value, Index], variables: Sequence[Var], within: Range, length: int
+    emitter: Emitter,
+    tables: Mapping[Value, Index],
+    variables: Sequence[Var],
+    within: Range,
+    length: int,
+    is_hot: bool = False,
 ) -> None:
     """Entries past the end of the range repeat its last one, so that whole tiles never leave the operand."""
     k = emitter.builder
     last = k.size(within[1]) - 1
     inline = {}
     for table, offset in tables.items():
-        if (step := _step_of(offset, variables)) is None:
+        if is_hot or (step := _step_of(offset, variables)) is None:
             inline[table] = offset
         else:
             k.call(_fill_evenly(), table, length, within[0], last, step)

@@ -36,9 +36,9 @@ class PackedOperands(Operands):
         )
 
     def pack_a(self, band: Block) -> None:
-        """Only its offsets, in bytes."""
+        """Only its offsets, in bytes. That is done for every tile, where a call would show."""
         tables = {self._row_offsets: self._method.a.across * self._method.a.dtype.itemsize}
-        fill_offsets(self.emitter, tables, self.plan.m, band.m, self.plan.m_block or 0)
+        fill_offsets(self.emitter, tables, self.plan.m, band.m, self.plan.m_block or 0, is_hot=True)
 
     def multiply(self, panel: Block, band: Block, part: Block) -> Sums:
         k = self.builder

@@ -88,4 +88,4 @@ def test_training_the_small_gpt(capsys, monkeypatch, tmp_path):
     loss, compiles = re.search(
         r"Loss (\S+) after 6 steps.* with (\d+) compiles", printed_by("train_gpt.py", capsys)
     ).groups()
-    assert float(loss) < math.log(7) and int(compiles) == 2
+    assert float(loss) < math.log(7) and int(compiles) == 1

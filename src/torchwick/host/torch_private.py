@@ -195,6 +195,7 @@ C_WRAP = (
     if sys.platform == "win32"
     else "_Z16THPVariable_WrapRKN2at10TensorBaseE"
 )
+C_ALLOCATION = C_EMPTY_STRIDED, C_WRAP, C_RELEASE
 
 
 @functools.cache

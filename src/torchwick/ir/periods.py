@@ -105,5 +105,5 @@ def _build_of(node: Node, describe: Callable[[Value], tuple[Value, Hashable]]) -
         counted_as, use = describe(value)
         values.append(counted_as)
         uses.append(use)
-    result = Value if type(node.result) is Value else freeze(node.result, Value)
+    result = freeze(node.result, Value)
     return (node.op, node.section, node.grad_enabled, node.form, result, *uses, *map(values.index, values)), values

@@ -19,9 +19,9 @@ _CPU, _ANY_INDEX = 0, -1
 @functools.cache
 def _allocate() -> Callable[[bytes], torch.Tensor] | None:
     """It takes some words, as bytes: the dtype's code, the number of dimensions, the sizes, and the strides."""
-    make, wrap, release = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
-    if not all(hasattr(libraries.pytorch(), name) for name in (make, wrap, release)):
+    if not all(hasattr(libraries.pytorch(), name) for name in torch_private.C_ALLOCATION):
         return None
+    make, wrap, release = torch_private.C_ALLOCATION
     k, arguments = start_builtin("allocate")
     words = k.call_c("PyBytes_AsString", pointer(torch.int64), arguments[0])
     ndim = words[1]

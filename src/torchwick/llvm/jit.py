@@ -20,8 +20,9 @@ from torchwick.llvm import emitting
 from torchwick.llvm.renderer import Rendered
 
 _PYTHON_API = ("PyLong_AsVoidPtr", "PyBool_FromLong", "PyEval_SaveThread", "PyEval_RestoreThread")
-_BYTES_API = ("PyBytes_AsString", "PyBytes_Size", "PyErr_NoMemory")
+_BYTES_API = ("PyBytes_AsString", "PyBytes_Size")
 _NUMBER_API = ("PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble", "PyErr_Occurred")
+_ERROR_API = ("PyErr_NoMemory",)
 _SIGNAL_API = ("PyOS_InterruptOccurred",)
 _METH_FASTCALL = 0x80
 _BATCH_LENGTH = 20_000  # characters of LLVM's text, which repay a thread and an object file
@@ -36,11 +37,10 @@ class _MethodDefinition(ctypes.Structure):
 
 def _outside_symbols() -> dict[str, int]:
     """Those that machine code may call."""
-    python = (*_PYTHON_API, *_BYTES_API, *_NUMBER_API, *_SIGNAL_API)
+    python = (*_PYTHON_API, *_BYTES_API, *_NUMBER_API, *_ERROR_API, *_SIGNAL_API)
     symbols = {name: libraries.address(ctypes.pythonapi, name) for name in python}
     pytorch = libraries.pytorch()
-    tensors = torch_private.C_EMPTY_STRIDED, torch_private.C_WRAP, torch_private.C_RELEASE
-    symbols |= {name: libraries.address(pytorch, name) for name in tensors if hasattr(pytorch, name)}
+    symbols |= {name: libraries.address(pytorch, name) for name in torch_private.C_ALLOCATION if hasattr(pytorch, name)}
     return symbols | openmp.openmp_symbols() | libraries.system_symbols()
 
 
@@ -99,8 +99,10 @@ class Jit:
         return self.add_after((), lambda: entry)
 
     def add_after(self, parts: Iterable[Rendered], make_entry: Callable[[], Rendered]) -> str:
-        """Like `add`. LLVM starts on the first of the entry's callees while the others are still being made."""
-        make_entry = functools.cache(make_entry)
+        """Like `add`. LLVM starts on the first of the entry's callees while the others are still being made.
+
+        `make_entry` is called after the parts, and again for the result.
+        """
         homes = collections.ChainMap[str, str]({}, self._homes)
         begun: dict[str, tuple[list[str], list[str], emitting.Emission]] = {}
         with contextlib.closing(emitting.Workers()) as workers:

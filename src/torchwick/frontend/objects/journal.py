@@ -142,7 +142,7 @@ def inner_parts(value: Any, opens: bool) -> tuple[Any, ...] | None:
 
 
 def _is_repeatable_key(key: Any) -> bool:
-    return type(key) is str or is_constant_key(key) or type(key) is DynamicKey
+    return is_constant_key(key) or type(key) is DynamicKey
 
 
 def noted_read(opens: bool = False) -> Callable[[Method], Method]:

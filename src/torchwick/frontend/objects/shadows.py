@@ -174,7 +174,7 @@ class Shadows:
 
     def can_set_default(self, mapping: Any, key: Any) -> bool:
         found = self._uncopied(mapping)
-        return found is not None and id(key) not in found[1].by_identity and not self._heap.watches
+        return found is not None and id(key) not in found[1].by_identity
 
     def set_default(self, mapping: Any, key: Any, value: Any) -> None:
         """For a tracked key, whose entry the guards have found to be `value` or else absent."""

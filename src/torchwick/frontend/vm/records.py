@@ -41,7 +41,7 @@ class Sharing:
         self.containers: set[int] = set()  # the ids of those that the latter read
         self.found: dict[int, Any] = {}  # by id, what they gave that a layer could otherwise have its own of
         for read in reads:
-            container, parts = read.args[1], list(_objects_in(read.result))
+            container, parts = read.args[1], list(objects_in(read.result))
             is_shared = id(container) in self.found or not issubclass(type(container), (*_OWN, torch.Tensor, tuple))
             may_vary = read.opens or any(type(each) in _VARYING for each in (*read.args[2:], *parts))
             looks_further = tuple(map(type, read.args[2:])) == (tuple,)  # into the tables that it finds by those names
@@ -53,10 +53,10 @@ class Sharing:
                 self.own_reads.append(read)
 
 
-def _objects_in(seen: Seen) -> Iterator[Any]:
+def objects_in(seen: Seen) -> Iterator[Any]:
     yield seen.value
     for part in seen.parts or ():
-        yield from _objects_in(part)
+        yield from objects_in(part)
 
 
 @dataclass

@@ -23,7 +23,15 @@ from torchwick.frontend.objects.generators import Generator
 from torchwick.frontend.objects.journal import Entry, Journal, Seen
 from torchwick.frontend.values import Raised
 from torchwick.frontend.vm.hints import DataDependentHints
-from torchwick.frontend.vm.records import Matching, Record, Stretch, can_be_compared, is_tensors_and_atoms, stretches_of
+from torchwick.frontend.vm.records import (
+    Matching,
+    Record,
+    Stretch,
+    can_be_compared,
+    is_tensors_and_atoms,
+    objects_in,
+    stretches_of,
+)
 from torchwick.frontend.vm.templates import Template, template_of
 from torchwick.frontend.vm.writing_calls import Caller, WritingCalls, are_lent_dicts_intact, effects_in
 from torchwick.ir.graph import leaves, map_leaves
@@ -197,8 +205,5 @@ def _reads_a_tensor(entry: Entry) -> bool:
 
 
 def _tensors_in(seen: Iterable[Seen]) -> list[FakeTensor]:
-    found: dict[int, FakeTensor] = {}
-    for each in seen:
-        tensors = [each.value] if type(each.value) is FakeTensor else _tensors_in(each.parts or ())
-        found.update((id(tensor), tensor) for tensor in tensors)
+    found = {id(part): part for each in seen for part in objects_in(each) if type(part) is FakeTensor}
     return list(found.values())

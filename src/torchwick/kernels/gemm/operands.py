@@ -69,7 +69,7 @@ def _step_of(offset: Index, variables: Sequence[Var]) -> Size | None:
 
 @functools.cache
 def _fill_evenly() -> Function:
-    """Most tables are of this kind. A loop in each kernel would be a third of what LLVM has to do for it."""
+    """Most tables are of this kind, and LLVM takes long over a loop in each kernel."""
     k = Builder("fill")
     table = k.parameter("table", pointer(torch.int64))
     length, start, last, step = k.parameters("length", "start", "last", "step")
